@@ -1,0 +1,147 @@
+import csv
+import subprocess
+import sys
+import tracemalloc
+
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from rl._csv import CsvLog, Table
+from rl.errors import UsageError
+
+
+@pytest.fixture
+def path(tmp_path):
+    return tmp_path / "log.csv"
+
+
+def write(path, *rows, **options):
+    log = CsvLog(path, **options)
+    for row in rows:
+        log.append(row)
+    log.close()
+    return log
+
+
+def cells(path):
+    return [row for _, row in Table(path)]
+
+
+def test_new_keys_add_columns_and_missing_values_are_blank(path):
+    log = write(path, {"a": 1}, {"a": float("nan"), "b": -2.5}, {"c": True, "b": None}, comment="note")
+    assert path.read_text() == "#note\na,b,c\n1,,\n,-2.5,\n,,1\n"
+    assert log.rows == 3
+    assert list(path.parent.iterdir()) == [path]
+
+
+def test_numpy_values_are_plain_numbers(path):
+    values = [np.float32(0.1), np.float64("nan"), np.int64(-3), np.True_, np.array(2.0)]
+    write(path, dict(zip("abcde", values, strict=True)))
+    assert cells(path) == [["0.1", "", "-3", "1", "2.0"]]
+
+
+def test_resuming_keeps_one_header_the_comment_and_the_first_rows(path):
+    write(path, {"a": 1}, {"a": None}, {"a": 2}, {"a": 3}, comment="note")
+    assert write(path, {"a": 4}, keep=2).rows == 3
+    assert write(path, {"a": 5}, keep=99).rows == 4
+    assert path.read_text() == "#note\na\n1\n2\n4\n5\n"
+    assert write(path, keep=0).rows == 0
+
+
+def test_a_cut_at_any_byte_leaves_only_whole_rows(path):
+    rows = [["12.5", "é"], ["345", 'x\n"y", é'], ["6", "789"]]
+    write(path, *({"a": a, "bb": b} for a, b in rows))
+    data = path.read_bytes()
+    ends = [data.index(end) + len(end) for end in ("é\n".encode(), 'é"\n'.encode(), b"789\n")]
+    for size in range(len(data) + 1):
+        path.write_bytes(data[:size])
+        write(path, {"a": 0, "bb": 0}, columns=("a", "bb"))
+        assert cells(path) == [*rows[: sum(end <= size for end in ends)], ["0", "0"]], size
+
+
+def test_a_last_row_without_its_newline_is_never_lost(path):
+    path.write_text("a,b\n1,2\n3,4")
+    assert write(path, keep=2).rows == 2
+    path.write_text("a,b\n1,2\n3,4")
+    assert write(path).rows == 1
+    assert path.with_suffix(".csv.bak").read_text() == "a,b\n1,2\n3,4"
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "cp1252"])
+def test_a_file_from_a_spreadsheet_is_continued(path, encoding):
+    text = '"#{""k"": 1";" ""j"": 2}";\r\n\r\na;b;\r\n-1,5;é, b;\r\n;;\r\n1.234,5;1,234;\r\n9;9;\r\n'
+    path.write_bytes(text.encode(encoding))
+    write(path, {"a": 0.5}, keep=2)
+    assert path.read_bytes().decode() == '#{"k": 1, "j": 2}\na,b\n-1.5,"é, b"\n1234.5,1.234\n0.5,\n'
+    assert path.with_suffix(".csv.bak").read_bytes() == text.encode(encoding)
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("a;b\n1,234;2\n", "line 2: '1,234' could be 1234 or 1.234"),
+        ("a,b\n1,2\n1,5,2\n", "line 3: more cells"),
+        ("a,a\n1,2\n", "line 1: two columns"),
+        ('a,b\n1,"2\n3,4\n5,6\n', "line 2: a quote is never closed"),
+        ("PK\x03\x04\0\0x", "not a text file"),
+    ],
+)
+def test_an_unclear_file_is_refused_and_left_alone(path, text, message):
+    path.write_text(text)
+    with pytest.raises(UsageError, match=message):
+        CsvLog(path)
+    assert path.read_text() == text
+    assert list(path.parent.iterdir()) == [path]
+
+
+def test_bad_arguments(path):
+    with pytest.raises(UsageError, match="0 or more"):
+        CsvLog(path, keep=-1)
+    with pytest.raises(UsageError, match="one line"):
+        CsvLog(path, comment="a\nb")
+    path.touch()
+    with pytest.raises(UsageError, match="can't write"):
+        CsvLog(path / "log.csv")
+
+
+def test_text_is_never_a_formula(path):
+    write(path, {"=head": "=1+1", "b": "@x", "c": "-a", "d": -1, "e": "x;=1"})
+    assert path.read_text() == "'=head,b,c,d,e\n'=1+1,'@x,'-a,-1,\"x;=1\"\n"
+
+
+TEXT = st.text("ab1,.;\t\r\n\"' =-#é", min_size=1, max_size=6)
+
+
+@settings(max_examples=80, derandomize=True, deadline=None, database=None)
+@given(st.lists(st.dictionaries(TEXT, TEXT, min_size=1, max_size=3), min_size=1, max_size=3))
+def test_any_text_survives_widening_and_reopening(tmp_path_factory, rows):
+    path = tmp_path_factory.mktemp("text") / "log.csv"
+    write(path, *rows)
+    assert write(path).rows == len(rows)
+    table = Table(path)
+    assert [{k: v for k, v in zip(table.columns, row, strict=True) if v} for _, row in table] == rows
+    with path.open(newline="", encoding="utf-8") as file:
+        assert len(list(csv.reader(file))) == len(rows) + 1
+
+
+def test_flushed_rows_outlive_an_abrupt_exit(path):
+    code = (
+        "import os, sys; from rl._csv import CsvLog; log = CsvLog(sys.argv[1])\n"
+        "for i in range(5): log.append({'a': i})\n"
+        "log.flush(); os._exit(0)"
+    )
+    subprocess.run([sys.executable, "-c", code, path], check=True)
+    assert len(cells(path)) == 5
+
+
+def test_appending_holds_no_rows(path):
+    log = CsvLog(path, columns=["a"])
+    tracemalloc.start()
+    for index in range(20_000):
+        log.append({"a": index / 3})
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    log.close()
+    assert peak < 200_000
