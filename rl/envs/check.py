@@ -1,0 +1,347 @@
+"""Plays an environment at random for a moment, and reports what would ruin or slow its training."""
+
+import copy
+import hashlib
+import os
+import re
+import statistics
+import time
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any, Literal, get_args
+
+import gymnasium
+import numpy as np
+from gymnasium import spaces
+
+from rl._support import require
+from rl.errors import UsageError
+
+_Level = Literal["error", "warning", "note"]
+_PLAY_SECONDS = 10.0  # for each of the two plays; a step that has begun is never interrupted
+_REPLAYED_STEPS = 250
+_SLOW_STEP_SECONDS = 0.002
+_SUPPORTED = (spaces.Box, spaces.Discrete, spaces.MultiDiscrete, spaces.MultiBinary)
+
+
+@dataclass(frozen=True)
+class Finding:
+    """An "error" breaks training, a "warning" is likely to harm it, and a "note" is worth knowing."""
+
+    level: _Level
+    message: str
+
+
+def check_env(
+    make_env: Callable[[], gymnasium.Env[Any, Any]],
+    *,
+    steps: int = 1000,
+    buffer_size: int = 1_000_000,
+    seed: int = 0,
+) -> list[Finding]:
+    """What up to `steps` random legal actions reveal, errors first. A slow environment gets fewer steps.
+
+    To find unseeded randomness, a second environment repeats them after the first is closed.
+    """
+    require(callable(make_env), "check_env needs a function that makes the environment: pass `lambda: ...`")
+    require(steps >= 1, f"steps must be 1 or more, not {steps}")
+    require(buffer_size >= 1, f"buffer_size must be 1 or more, not {buffer_size}")
+    require(seed >= 0, f"seed must be 0 or more, not {seed}")
+    first = _Play(make_env(), int(seed))
+    with first.session():
+        first.check_spaces(buffer_size)
+        first.play(steps)
+        first.check_scales()
+        first.check_progress(steps)
+    if first.finished and first.live:
+        first.report("note", "the environment is live, so whether a seed repeats a run was not checked")
+    elif first.finished:
+        second = _Play(make_env(), int(seed))
+        with second.session():
+            second.play(_REPLAYED_STEPS, first.actions)
+        if any(ours != theirs for ours, theirs in zip(first.digests, second.digests, strict=False)):
+            first.report(
+                "warning",
+                "the same seed and actions gave another result, so runs can't be repeated or resumed "
+                "exactly: call super().reset(seed=seed) in reset() and draw only from self.np_random",
+            )
+        else:  # once they differ, the repeated actions may be illegal, and a crash proves nothing
+            first.findings = second.findings | first.findings
+    return sorted(first.findings.values(), key=lambda finding: get_args(_Level).index(finding.level))
+
+
+class _Broken(Exception):
+    """A fault that makes further play pointless."""
+
+
+class _Play:
+    """One environment from its first reset to its closing, and what was seen on the way."""
+
+    def __init__(self, env: Any, seed: int) -> None:
+        self.env, self.seed = env, seed
+        self.live = bool((getattr(env, "metadata", None) or {}).get("live"))
+        self.finished = False
+        self.findings: dict[str, Finding] = {}
+        self.actions: list[Any] = []
+        self.digests: list[bytes] = []
+        self.durations: list[float] = []
+        self.episodes = 0
+        self.peaks: dict[str, Any] = {}
+        self.previous: list[tuple[str, Any, Any]] = []
+
+    def report(self, level: _Level, message: str) -> None:
+        # What follows the first bracket or colon may vary from step to step: the fault is still the same.
+        self.findings.setdefault(message.partition(": ")[0].partition(" (")[0], Finding(level, message))
+
+    @contextmanager
+    def session(self) -> Iterator[None]:
+        try:
+            yield
+            self.finished = True
+        except _Broken as error:
+            self.report("error", str(error))
+        finally:
+            try:
+                _call("close()", getattr(self.env, "close", lambda: None))
+            except _Broken as error:
+                self.report("error", str(error))
+
+    def check_spaces(self, buffer_size: int) -> None:
+        if hasattr(self.env, "num_envs") and not isinstance(self.env, gymnasium.Env):
+            raise UsageError("this is a vector environment: check one of the environments inside it")
+        sizes = {"observation": 0, "action": 0}
+        for kind in sizes:
+            for name, space in _leaf_spaces(getattr(self.env, f"{kind}_space", None), kind):
+                if not isinstance(space, _SUPPORTED):
+                    raise _Broken(
+                        f"the space of {name} is {space!r}: use Gymnasium's Box, Discrete, MultiDiscrete or "
+                        "MultiBinary, or a Dict or Tuple of them"
+                    )
+                sizes[kind] += int(np.prod(space.shape or ())) * np.dtype(space.dtype).itemsize
+                if kind == "action" and isinstance(space, spaces.Box):
+                    self._check_action_bounds(name, space)
+        size = buffer_size * (sizes["observation"] / (self._find("stack_size") or 1) + sizes["action"] + 30)
+        amount = f"{size / 1e9:,.1f} GB" if size >= 1e9 else f"{size / 1e6:.3g} MB"
+        need = f"a replay buffer of {buffer_size:,} steps needs about {amount}"
+        if size > 0.8 * _machine_memory():
+            self.report("warning", f"{need}, too much for this machine: lower it with --buffer-size N")
+        else:
+            self.report("note", f"{need}; --buffer-size N changes that")
+
+    def _check_action_bounds(self, name: str, space: spaces.Box) -> None:
+        reach = np.maximum(np.abs(space.low.astype(float)), np.abs(space.high.astype(float)))
+        if (reach > 1e30).any():
+            self.report(
+                "warning",
+                f"{name} is unbounded, so a policy can't be scaled to it: give its Box finite limits",
+            )
+        elif ((reach > 10) | ((reach > 0) & (reach < 0.1))).any():
+            self.report(
+                "warning",
+                f"{name} ranges from {space.low.min():g} to {space.high.max():g}, but a new policy explores "
+                "around -1 to 1: use --rescale-actions",
+            )
+
+    def play(self, steps: int, script: list[Any] | None = None) -> None:
+        sampler = copy.deepcopy(self.env.action_space)
+        sampler.seed(self.seed)
+        deadline = time.monotonic() + _PLAY_SECONDS
+        info, ended = self._reset(seed=self.seed), False
+        for step in range(steps if script is None else min(steps, len(script))):
+            if ended:
+                info = self._reset()
+            action = _legal_action(sampler, self._mask(info)) if script is None else script[step]
+            self.actions.append(copy.deepcopy(action))
+            info, ended = self._step(action)
+            self.episodes += ended
+            if time.monotonic() > deadline:
+                break
+
+    def _reset(self, **seed: int) -> Mapping[str, Any]:
+        fix = "define reset(self, *, seed=None, options=None) and return (obs, info)"
+        result = _call("reset()", lambda: self.env.reset(**seed), api_fix=fix)
+        if not (isinstance(result, tuple) and len(result) == 2 and isinstance(result[1], Mapping)):
+            raise _Broken(f"reset() does not return (obs, info), as in the old Gym API: {fix}")
+        self._observe(result[0], ())
+        return result[1]
+
+    def _step(self, action: Any) -> tuple[Mapping[str, Any], bool]:
+        fix = "return (obs, reward, terminated, truncated, info), not the old Gym API's four values"
+        started = time.perf_counter()
+        result = _call("step()", lambda: self.env.step(action), api_fix=fix)
+        self.durations.append(time.perf_counter() - started)
+        if not isinstance(result, tuple) or len(result) != 5:
+            got = f"{len(result)} values" if isinstance(result, tuple) else f"a {type(result).__name__}"
+            raise _Broken(f"step() returns {got}: {fix}")
+        obs, reward, terminated, truncated, info = result
+        if not _is_scalar(reward, "biuf"):
+            raise _Broken(f"the reward is {reward!r:.60}, not a number: return a float")
+        if not np.isfinite(reward):
+            self.report("error", "a reward is NaN or infinite: look for a division by zero or an overflow")
+        for name, flag in (("terminated", terminated), ("truncated", truncated)):
+            if not _is_scalar(flag, "biu") or flag not in (0, 1):
+                raise _Broken(f"{name} is {flag!r:.60}: return True or False")
+        if not isinstance(info, Mapping):
+            raise _Broken(f"the info of step() is a {type(info).__name__}: return a dict, even an empty one")
+        self._observe(obs, (float(reward), bool(terminated), bool(truncated)))
+        return info, bool(terminated or truncated)
+
+    def _observe(self, obs: Any, outcome: tuple[object, ...]) -> None:
+        for name, array, snapshot in self.previous:
+            if isinstance(array, np.ndarray) and array.tobytes() != snapshot.tobytes():
+                self.report(
+                    "warning",
+                    f"{name} reuses one array, so an observation that was kept changes later: return a copy",
+                )
+        self.previous = []
+        digest = hashlib.blake2b(repr(outcome).encode())
+        for name, space, value in _leaf_values(self.env.observation_space, obs, "observation"):
+            array = _numbers(value)
+            if array is None or array.shape != space.shape:
+                got = f"is {value!r:.60}" if array is None else f"has shape {array.shape}"
+                raise _Broken(f"{name} {got}, but its space has shape {space.shape}: make them agree")
+            self.previous.append((name, value, array.copy()))
+            digest.update(array.tobytes())
+            if not np.isfinite(array).all():
+                self.report("error", f"{name} holds NaN or infinity: look for a division by zero or overflow")
+                continue
+            stored = array.astype(space.dtype)
+            if stored.dtype.kind != "f" and (stored != array).any():
+                self.report(
+                    "error", f"{name} has values that {space.dtype} can't hold: fix the space's dtype"
+                )
+            elif not space.contains(stored):
+                self.report(
+                    "warning" if isinstance(space, spaces.Box) else "error",
+                    f"{name} is outside its space (values from {array.min():g} to {array.max():g}): "
+                    "widen the space or clip the observation",
+                )
+            if isinstance(space, spaces.Box) and not (space.dtype == np.uint8 and array.ndim >= 2):
+                self.peaks[name] = np.maximum(self.peaks.get(name, 0), np.abs(array.astype(float)).ravel())
+        self.digests.append(digest.digest())
+
+    def _mask(self, info: Mapping[str, Any]) -> Any:
+        if "action_mask" in info:
+            return info["action_mask"]
+        masks = self._find("action_masks")
+        return _call("action_masks()", masks) if callable(masks) else None
+
+    def _find(self, name: str) -> Any:
+        if not hasattr(self.env, "has_wrapper_attr"):
+            return getattr(self.env, name, None)
+        return self.env.get_wrapper_attr(name) if self.env.has_wrapper_attr(name) else None
+
+    def check_scales(self) -> None:
+        peaks = np.concatenate([np.zeros(0), *self.peaks.values()])
+        peaks = peaks[peaks > 1e-6]  # smaller ones are rounding noise around zero
+        if len(peaks) and (not 0.01 < peaks.max() < 100 or peaks.max() > 1000 * peaks.min()):
+            largest = max(self.peaks, key=lambda name: self.peaks[name].max(initial=0))
+            self.report(
+                "warning",
+                f"observation scales run from {peaks.min():.3g} to {peaks.max():.3g} (in {largest}), but "
+                "networks learn best from values near 1: use --norm-obs",
+            )
+
+    def check_progress(self, steps: int) -> None:
+        taken = len(self.durations)
+        if taken < steps:
+            self.report("note", f"only {taken:,} of {steps:,} steps were checked, to save time")
+        seconds = statistics.median(self.durations)
+        if seconds > _SLOW_STEP_SECONDS:
+            cost = f"a step takes {seconds * 1e3:,.0f} ms, so a million take {seconds * 1e6 / 3600:.1f} hours"
+            if self.live:
+                self.report("note", f"{cost}: an off-policy algorithm needs the fewest")
+            else:
+                self.report("warning", f"{cost}: run several at once, with --num-envs N and --workers N")
+        limit = getattr(getattr(self.env, "spec", None), "max_episode_steps", None)
+        if not self.episodes and not (limit or self._find("_max_episode_steps")):
+            self.report(
+                "warning" if taken >= 1000 else "note",
+                f"no episode ended in {taken:,} steps, and evaluation waits for an end: unless episodes are "
+                "just long, use --time-limit N",
+            )
+
+
+def _call(name: str, function: Callable[[], Any], *, api_fix: str = "") -> Any:
+    try:
+        return function()
+    except Exception as error:
+        # Gymnasium's wrappers trip over the old API before its result gets here.
+        old_api = re.search(r"argument '(seed|options)'|unpack \(expected (5, got 4|2)", str(error))
+        fix = api_fix if api_fix and old_api else "fix it in the environment"
+        cause = " ".join(str(error).split())
+        raise _Broken(f"{name} raised {type(error).__name__} ({cause:.300}): {fix}") from error
+
+
+def _numbers(value: Any) -> Any:
+    """The value as a numeric array, or None."""
+    try:
+        array = np.asarray(value)
+    except (ValueError, TypeError, RuntimeError):
+        return None
+    return array if array.dtype.kind in "biuf" else None
+
+
+def _is_scalar(value: Any, kinds: str) -> bool:
+    array = _numbers(value)
+    return array is not None and array.ndim == 0 and array.dtype.kind in kinds
+
+
+def _children(space: Any) -> dict[Any, Any] | None:
+    if isinstance(space, spaces.Tuple):
+        return dict(enumerate(space.spaces))
+    return dict(space.spaces) if isinstance(space, spaces.Dict) else None
+
+
+def _leaf_spaces(space: Any, name: str) -> Iterator[tuple[str, Any]]:
+    if (children := _children(space)) is None:
+        yield name, space
+    for key, child in (children or {}).items():
+        yield from _leaf_spaces(child, f"{name}[{key!r}]")
+
+
+def _leaf_values(space: Any, value: Any, name: str) -> Iterator[tuple[str, Any, Any]]:
+    if (children := _children(space)) is None:
+        yield name, space, value
+        return
+    parts = dict(enumerate(value)) if isinstance(value, tuple | list) else value
+    if not isinstance(parts, Mapping) or set(parts) != set(children):
+        got = f"has the parts {list(parts)}" if isinstance(parts, Mapping) else f"is a {type(value).__name__}"
+        raise _Broken(f"{name} {got}, but its space has the parts {list(children)}: make them agree")
+    for key, child in children.items():
+        yield from _leaf_values(child, parts[key], f"{name}[{key!r}]")
+
+
+def _legal_action(space: Any, mask: Any) -> Any:
+    if mask is None:
+        return space.sample()
+    if (children := _children(space)) is not None:
+        parts = dict(enumerate(mask)) if isinstance(mask, tuple | list) else mask
+        if not isinstance(parts, Mapping):
+            raise _Broken(f"the action mask is not nested as the actions are: give one for {list(children)}")
+        actions = {key: _legal_action(child, parts.get(key)) for key, child in children.items()}
+        return tuple(actions.values()) if isinstance(space, spaces.Tuple) else actions
+    if isinstance(space, spaces.Box):
+        raise _Broken("there is an action mask for continuous actions, which can't be masked: remove it")
+    if isinstance(space, spaces.MultiBinary):
+        sizes = np.full(space.shape, 2)
+    else:
+        sizes = np.asarray(space.n if isinstance(space, spaces.Discrete) else space.nvec)
+    if isinstance(mask, tuple | list) and all(np.ndim(part) == 1 for part in mask) and len(mask):
+        mask = np.concatenate(mask)
+    flags = _numbers(mask)
+    if flags is None or flags.size != sizes.sum() or not np.isin(flags, (0, 1)).all():
+        raise _Broken(f"the action mask is malformed: give {sizes.sum()} booleans, true for a legal choice")
+    choices = [np.flatnonzero(part) for part in np.split(flags.ravel(), np.cumsum(sizes)[:-1])]
+    if not all(len(legal) for legal in choices):
+        raise _Broken("the action mask allows nothing in a running episode: end it, or allow a no-op")
+    picks = np.reshape([space.np_random.choice(legal) for legal in choices], sizes.shape)
+    return (picks + getattr(space, "start", 0)).astype(space.dtype)[()]
+
+
+def _machine_memory() -> float:
+    try:
+        return os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
+    except (AttributeError, ValueError, OSError):  # Windows can't tell
+        return float("inf")

@@ -1,0 +1,44 @@
+"""Summaries of results over seeds that one lucky or failed run can't dominate."""
+
+from typing import Any
+
+import numpy as np
+from numpy.typing import ArrayLike, NDArray
+
+from rl._support import require
+
+
+def interquartile_mean(values: ArrayLike, *, axis: int = 0) -> Any:
+    """The mean along `axis` without the lowest and highest quarter, rounded down: under four, the mean."""
+    ordered = np.sort(_samples(values, axis), axis=0)
+    trim = len(ordered) // 4
+    return ordered[trim : len(ordered) - trim].mean(axis=0)
+
+
+def bootstrap_interval(
+    values: ArrayLike, *, axis: int = 0, confidence: float = 0.95, resamples: int = 2000, seed: int = 0
+) -> tuple[Any, Any]:
+    """The low and high end of a percentile bootstrap interval for the interquartile mean along `axis`.
+
+    With only a few runs it is narrower than the real uncertainty.
+    """
+    require(0 < confidence < 1, f"confidence must be between 0 and 1, such as 0.95, not {confidence}")
+    require(resamples >= 1, f"resamples must be 1 or more, not {resamples}")
+    samples = _samples(values, axis)
+    generator = np.random.default_rng(seed)
+    count = len(samples)
+    chunk = max(1, 1_000_000 // max(1, samples.size))  # bounds the memory
+    estimates = []
+    for done in range(0, resamples, chunk):
+        picks = generator.integers(count, size=(min(chunk, resamples - done), count))
+        estimates.append(interquartile_mean(samples[picks], axis=1))
+    tail = (1 - confidence) / 2
+    low, high = np.quantile(np.concatenate(estimates), [tail, 1 - tail], axis=0)
+    return low, high
+
+
+def _samples(values: ArrayLike, axis: int) -> NDArray[np.float64]:
+    samples = np.moveaxis(np.atleast_1d(np.asarray(values, dtype=np.float64)), axis, 0)
+    require(len(samples), "there are no values to summarise: give at least one")
+    require(not np.isnan(samples).any(), "a value to summarise is NaN: leave that run out or repeat it")
+    return samples
