@@ -1,0 +1,1 @@
+"""A small live game to try screen-driven training on."""

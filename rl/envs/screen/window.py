@@ -1,0 +1,88 @@
+"""Finds the game's window by its whole title, and gives it the keyboard."""
+
+import contextlib
+import ctypes
+import sys
+import threading
+from typing import Any, Protocol
+
+from rl._support import import_extra
+
+
+class Window(Protocol):
+    def exists(self) -> bool: ...
+
+    def focus(self) -> bool:
+        """Whether keys now go to this window."""
+
+
+def find_window(title: str) -> Window | None:
+    """None where there is no title to look for, or no way to look (macOS)."""
+    if title and sys.platform == "linux":
+        return _X11Window(title)
+    if title and sys.platform == "win32":
+        return _WindowsWindow(title)
+    return None
+
+
+class _X11Window:
+    def __init__(self, title: str) -> None:
+        self._title = title.casefold()
+        self._display = import_extra("Xlib.display", "screen").Display()
+        self._x = import_extra("Xlib.X", "screen")
+        # A window can close between any two requests about it.
+        self._gone = import_extra("Xlib.error", "screen").XError
+        self._display.set_error_handler(lambda *_: None)
+        self._lock = threading.RLock()
+        self._window: Any = None
+
+    def exists(self) -> bool:
+        with self._lock:
+            if self._window is None or not self._matches(self._window):
+                self._window = self._search(self._display.screen().root)
+            return self._window is not None
+
+    def focus(self) -> bool:
+        with self._lock:
+            if not self.exists():
+                return False
+            if not self._focused():
+                self._window.configure(stack_mode=self._x.Above)
+                self._window.set_input_focus(self._x.RevertToParent, self._x.CurrentTime)
+            return self._focused()
+
+    def _focused(self) -> bool:
+        return bool(self._display.get_input_focus().focus == self._window)
+
+    def _matches(self, window: Any) -> bool:
+        with contextlib.suppress(self._gone):
+            if window.get_attributes().map_state == self._x.IsViewable:
+                name = window.get_full_property(self._display.get_atom("_NET_WM_NAME"), 0)
+                title = name.value.decode(errors="replace") if name else window.get_wm_name()
+                return isinstance(title, str) and title.casefold() == self._title
+        return False
+
+    def _search(self, parent: Any) -> Any:
+        # Children first: a window manager's frame may carry the title of the window inside it.
+        with contextlib.suppress(self._gone):
+            for child in parent.query_tree().children:
+                if (found := self._search(child)) is not None:
+                    return found
+        return parent if self._matches(parent) else None
+
+
+class _WindowsWindow:
+    def __init__(self, title: str) -> None:
+        self._title = title
+        self._user32: Any = vars(ctypes)["WinDLL"]("user32")  # type checkers know it only on Windows
+        self._user32.FindWindowW.restype = ctypes.c_void_p
+        self._user32.GetForegroundWindow.restype = ctypes.c_void_p
+
+    def exists(self) -> bool:
+        return bool(self._user32.FindWindowW(None, self._title))
+
+    def focus(self) -> bool:
+        handle = self._user32.FindWindowW(None, self._title)
+        if handle and self._user32.GetForegroundWindow() != handle:
+            self._user32.SetForegroundWindow(ctypes.c_void_p(handle))
+        return bool(handle) and self._user32.GetForegroundWindow() == handle

@@ -1,0 +1,68 @@
+import contextlib
+import dataclasses
+import math
+import threading
+import time
+
+import cv2
+import numpy as np
+import pytest
+
+from examples.boss_fight.script import PROFILE
+from rl.envs.screen import frames
+from rl.envs.screen.profile_file import load_profile
+from rl.errors import EnvError, UsageError
+from tests.envs.screen.support import wait_until
+
+
+def source(name, **changes):
+    screen = dataclasses.replace(load_profile(PROFILE).screen, source=str(name), **changes)
+    return contextlib.closing(frames.FrameSource(screen))
+
+
+@pytest.mark.parametrize("as_url", [False, True])
+def test_a_video_keeps_only_its_newest_frame_in_rgb_and_then_is_dead(tmp_path, as_url):
+    path = tmp_path / "clip.avi"
+    writer = cv2.VideoWriter(str(path), cv2.VideoWriter_fourcc(*"MJPG"), 100, (32, 16))
+    for red in range(0, 201, 50):
+        writer.write(np.full((16, 32, 3), (0, 0, red), np.uint8))
+    writer.release()
+    with source(path.as_uri() if as_url else path) as video:
+        wait_until(lambda: video.dead)
+        np.testing.assert_allclose(video.frame_after(-math.inf)[8, 8], (200, 0, 0), atol=5)
+        with pytest.raises(EnvError, match="clip.avi is dead .*no more frames"):
+            video.frame_after(time.perf_counter())
+
+
+def test_a_frame_from_before_the_moment_is_never_returned_and_latency_counts(monkeypatch):
+    def captures(_):
+        for moment in range(10):
+            yield moment, np.full((2, 2, 3), moment, np.uint8)
+            time.sleep(0.01)
+
+    monkeypatch.setattr(frames, "_open", captures)
+    with source("card", latency=3) as card:
+        assert card.frame_after(5)[0, 0, 0] == 9
+
+
+def test_a_source_that_hangs_is_dead_and_its_password_stays_out_of_the_error(monkeypatch):
+    unplugged = threading.Event()
+
+    def captures(_):
+        yield 0, np.zeros((2, 2, 3), np.uint8)
+        unplugged.wait()
+
+    monkeypatch.setattr(frames, "_open", captures)
+    with source("rtsp://me:secret@camera/live?key=secret", timeout=0.05) as stream:
+        stream.frame_after(-1)
+        with pytest.raises(EnvError, match=r"rtsp://camera/live is dead \(no new frame"):
+            stream.frame_after(1)
+        unplugged.set()
+
+
+def test_a_missing_or_unreadable_file_is_explained(tmp_path):
+    with pytest.raises(UsageError, match="there is no frame source"):
+        source(tmp_path / "absent.mp4")
+    (tmp_path / "notes.mp4").write_text("not a video")
+    with source(tmp_path / "notes.mp4") as video, pytest.raises(EnvError, match="can't open it"):
+        video.frame_after(0)

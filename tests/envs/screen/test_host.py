@@ -1,0 +1,192 @@
+"""The host's interface and its client over loopback, with a keyboard that only takes notes."""
+
+import dataclasses
+import inspect
+import os
+import socket
+import sys
+import threading
+from types import SimpleNamespace
+
+import pytest
+import requests
+
+from examples.boss_fight.script import PROFILE
+from rl.envs.screen.client import HostClient, HostLost
+from rl.envs.screen.game import GameProcess
+from rl.envs.screen.host import serve
+from rl.envs.screen.keys import Keys
+from rl.envs.screen.profile import Game
+from rl.envs.screen.profile_file import load_profile
+from rl.envs.screen.tokens import load_token, token_file
+from rl.errors import EnvError, UsageError
+from tests.envs.screen.support import RecordingKeyboard, needs, wait_until
+
+pytestmark = needs("flask", "waitress")
+
+
+@pytest.fixture
+def host():
+    from werkzeug.serving import make_server
+
+    from rl.envs.screen.api import make_app
+
+    profile, keyboard, token = load_profile(PROFILE), RecordingKeyboard(), load_token(create=True)
+    game = GameProcess(dataclasses.replace(profile.game, command=()), None, print)
+    keys = Keys(keyboard, 1000, game.focus)
+    server = make_server("127.0.0.1", 0, make_app(profile, token, keys, game))
+    threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
+    url = f"http://127.0.0.1:{server.port}"
+    client = HostClient(url, profile)
+    client.connect()
+
+    def post(authorization=f"Bearer {token}", path="/command", data=None, **changes):
+        body = {"session": client._session, "number": 99, "do": "action", "name": "left"} | changes
+        with requests.Session() as http:
+            http.trust_env = False
+            headers = {"Authorization": authorization}
+            return http.post(url + path, data=data, json=body, headers=headers, timeout=20).status_code
+
+    def start_anew():
+        server.app = make_app(profile, token, keys, game)
+
+    yield SimpleNamespace(**locals(), events=keyboard.events)
+    server.shutdown()
+
+
+@pytest.mark.parametrize(
+    ("request_", "status"),
+    [
+        ({"authorization": None}, 401),
+        ({"authorization": "Bearer " + "x" * 43}, 401),
+        ({"authorization": "Bearer é"}, 401),
+        ({"authorization": None, "path": "/session"}, 401),
+        ({"name": "fly"}, 404),
+        ({"name": "a"}, 404),
+        ({"do": "sequence"}, 404),
+        ({"do": "press", "name": "a"}, 404),
+        ({"hold": ["a"]}, 400),
+        ({"name": ["left"]}, 400),
+        ({"data": "{"}, 400),
+        ({"data": "[" * 1000}, 400),
+        ({"name": "left" * 1000}, 413),
+    ],
+)
+def test_a_bad_request_is_refused_and_presses_nothing(host, request_, status):
+    assert host.post(**request_) == status
+    assert host.events == []
+    assert host.post() == 200
+    assert host.events == ["+a"]
+
+
+def test_a_retry_after_a_lost_reply_does_not_press_twice(host, monkeypatch):
+    deliver, calls = host.client._http.post, []
+
+    def lose_first_reply(*args, **kwargs):
+        calls.append(deliver(*args, **kwargs))
+        if len(calls) == 1:
+            host.keys.release_all()  # as its timer would, so that a second press would show
+            raise requests.ReadTimeout
+        return calls[-1]
+
+    monkeypatch.setattr(host.client._http, "post", lose_first_reply)
+    host.client.send("action", "strike")
+    assert len(calls) > 1
+    assert host.events == ["+space", "-space"]
+
+
+def test_a_request_that_was_overtaken_is_not_carried_out(host):
+    assert host.post(number=2, do="release") == host.post(number=1) == 200
+    assert host.events == []
+
+
+def test_a_restarted_host_carries_out_nothing_meant_for_the_old_one(host):
+    host.start_anew()
+    with pytest.raises(HostLost, match="restarted"):
+        host.client.send("action", "left")
+    assert host.events == []
+
+
+def test_a_second_client_takes_over_with_every_key_up(host):
+    host.client.send("action", "left")
+    HostClient(host.url, host.profile).connect()
+    with pytest.raises(EnvError, match="num_envs=1"):
+        host.client.send("action", "right")
+    assert host.events == ["+a", "-a"]
+
+
+def test_the_client_explains_a_wrong_token_profile_or_server(host, monkeypatch):
+    from werkzeug import Response
+
+    with pytest.raises(UsageError, match=r"lacks the actions forward, back, stop"):
+        HostClient(host.url, load_profile("elden-ring")).connect()
+    monkeypatch.setenv("RL_HOST_TOKEN", "not-the-hosts-token")
+    with pytest.raises(UsageError, match="token is missing or wrong"):
+        host.client.connect()
+    host.server.app = Response("<html>")
+    with pytest.raises(EnvError, match="doesn't answer like `rl host`"):
+        host.client.connect()
+
+
+def test_a_host_that_never_answers_times_out(monkeypatch):
+    monkeypatch.setattr("rl.envs.screen.client._TIMEOUT", 0.05)
+    load_token(create=True)
+    with socket.create_server(("127.0.0.1", 0)) as mute, pytest.raises(HostLost, match="no answer"):
+        HostClient(f"http://127.0.0.1:{mute.getsockname()[1]}", load_profile(PROFILE)).connect()
+
+
+@pytest.mark.parametrize(
+    "url", ["localhost:8642", "http://me:secret@localhost", "http://localhost/?token=secret"]
+)
+def test_a_host_url_has_no_room_for_secrets(url):
+    with pytest.raises(UsageError, match="host must look like") as error:
+        HostClient(url, load_profile(PROFILE))
+    assert "secret" not in str(error.value)
+
+
+def test_the_token_is_made_once_for_its_owner_and_is_never_short(monkeypatch):
+    with pytest.raises(UsageError, match="no token"):
+        load_token()
+    assert load_token(create=True) == load_token(create=True) == load_token()
+    assert os.name != "posix" or token_file().stat().st_mode & 0o077 == 0
+    monkeypatch.setenv("RL_HOST_TOKEN", "1234")
+    with pytest.raises(UsageError, match="16 to 256"):
+        serve(PROFILE, port=0)
+
+
+def test_the_host_defaults_to_loopback_and_explains_a_taken_port():
+    assert inspect.signature(serve).parameters["address"].default == "127.0.0.1"
+    with socket.create_server(("127.0.0.1", 0)) as taken, pytest.raises(UsageError, match="free port"):
+        serve(PROFILE, port=taken.getsockname()[1])
+
+
+@needs("psutil")
+def test_a_restart_ends_only_the_hosts_own_game_and_no_shell_reads_its_command(tmp_path):
+    import psutil
+
+    code = "import sys, time; open(sys.argv[1], 'w'); time.sleep(600)"
+    game = Game(("{python}", "-c", code, "$HOME; x"), tmp_path, "", 1)
+    pids, twins = [], []
+    ours, twin = GameProcess(game, None, pids.append), GameProcess(game, None, twins.append)
+    try:
+        twin.restart()
+        ours.restart()
+        ours.restart()
+        wait_until((tmp_path / "$HOME; x").exists)
+        ours.stop()
+        assert pids[1::2] == [0, 0] and not any(map(psutil.pid_exists, pids[::2]))
+        assert twin.running() and not ours.running()
+    finally:
+        ours.stop()
+        twin.stop()
+
+
+def test_a_game_that_someone_else_started_is_left_alone(tmp_path):
+    window = SimpleNamespace(exists=lambda: True)
+    with pytest.raises(UsageError, match="stops only a game that it started"):
+        GameProcess(Game((sys.executable,), tmp_path, "title", 1), window, print).restart()
+
+
+def test_a_missing_game_is_explained(tmp_path):
+    with pytest.raises(UsageError, match="check game.command"):
+        GameProcess(Game((str(tmp_path / "absent"),), tmp_path, "", 1), None, print).restart()
