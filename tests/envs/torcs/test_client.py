@@ -1,0 +1,159 @@
+"""Recorded datagrams replayed over loopback, servers that misbehave, and servers that we launch."""
+
+import gc
+import shlex
+import socket
+import subprocess
+import sys
+import threading
+from contextlib import suppress
+
+import numpy as np
+import psutil
+import pytest
+
+from rl.envs.torcs import TorcsEnv
+from rl.errors import EnvError, UsageError
+from tests.envs.torcs import fake_server
+from tests.envs.torcs.conftest import COUNTDOWN, FINISHED, PATIENT, RACING, drive, free_port, wait_until
+
+STRAIGHT = np.zeros(1, np.float32)
+START = [(b"SCR(init", [b"***identified***\0", COUNTDOWN]), (b"(meta 0)", [RACING])]
+
+
+@pytest.fixture
+def replay():
+    """Starts a server that goes through (what to wait for, datagrams to answer with), and gives its port."""
+    with socket.socket(socket.AF_INET, socket.SOCK_DGRAM) as server:
+        server.bind(("127.0.0.1", 0))
+        server.settimeout(PATIENT)
+
+        def play(script):
+            for expected, answers in script:
+                request = b""
+                while expected not in request:
+                    request, client = server.recvfrom(1000)
+                for answer in answers:
+                    server.sendto(answer, client)
+
+        def start(script):
+            threading.Thread(target=play, args=(script,), daemon=True).start()
+            return server.getsockname()[1]
+
+        yield start
+
+
+def test_the_recorded_exchange(make, replay):
+    restart = [(b"(meta 1)", [b"***restart***\0"]), (b"SCR(init", [])]
+    env = make(port=replay([*START, *restart, *START, (b"(meta 0)", [FINISHED])]))
+    assert np.array_equal(env.reset()[0], env.reset()[0])
+    *_, truncated, info = env.step(STRAIGHT)
+    assert truncated
+    assert (info["laps"], info["lap_time"], info["distance"]) == (1, 197.21, 2699.47 - 23.6201)
+
+
+def test_a_lost_request_for_a_restart_is_repeated(make, replay):
+    lost = [(b"(meta 1)", []), (b"SCR(init", [RACING]), (b"(meta 1)", [b"***restart***\0"])]
+    env = make(port=replay([*START, *lost, *START]))
+    assert np.array_equal(env.reset()[0], env.reset()[0])
+
+
+@pytest.mark.parametrize("notice", [b"***restart***\0", b"***shutdown***\0"])
+def test_a_race_that_the_server_ends_is_truncated(make, replay, notice):
+    env = make(port=replay([*START, (b"(meta 0)", [notice])]))
+    env.reset()
+    assert env.step(STRAIGHT)[1:4] == (0, False, True)
+
+
+def test_a_malformed_datagram_is_an_error(make, replay):
+    env = make(port=replay([*START, (b"(meta 0)", [RACING[:100]])]))
+    env.reset()
+    with pytest.raises(EnvError, match="malformed datagram"):
+        env.step(STRAIGHT)
+
+
+def test_a_server_that_falls_silent_is_an_error(make, replay):
+    env = make(port=replay([(b"SCR(init", [b"***identified***\0"])]), timeout=0.1)
+    with pytest.raises(EnvError, match="silent for 0.1 s"):
+        env.reset()
+
+
+def test_a_server_that_never_answers_is_an_error_at_reset(make, replay):
+    port = replay([])
+    env = make(port=port, connect_timeout=0.1)
+    with pytest.raises(EnvError, match=f"127.0.0.1:{port} did not answer the handshake"):
+        env.reset()
+
+
+def launching(*arguments):
+    """Settings that launch the fake server the way TORCS starts: as the child of a shell script."""
+    port = free_port()
+    server = [sys.executable, "-S", fake_server.__file__, f"--port={port}", "--patience=60", *arguments]
+    return {"port": port, "command": ["sh", "-c", f"{shlex.join(server)}; exit 0"]}
+
+
+def launched(port):
+    found = []
+    for process in psutil.Process().children(recursive=True):
+        with suppress(psutil.NoSuchProcess):
+            if f"--port={port}" in " ".join(process.cmdline()):
+                found.append(process)
+    return found
+
+
+def is_alive(process):
+    with suppress(psutil.NoSuchProcess):
+        return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
+    return False
+
+
+@pytest.mark.parametrize("closed", [True, False])
+def test_a_launched_server_stops_with_its_group_and_nothing_else(closed):
+    settings = launching()
+    with subprocess.Popen(["cat"], stdin=subprocess.PIPE) as bystander:
+        env = TorcsEnv(**settings, timeout=PATIENT)
+        assert not launched(settings["port"])
+        env.reset()
+        group = launched(settings["port"])
+        assert len(group) == 2
+        if closed:
+            env.close()
+        else:
+            del env
+            gc.collect()
+        wait_until(lambda: not any(map(is_alive, group)))
+        assert bystander.poll() is None
+
+
+def test_a_server_that_has_finished_its_race_is_launched_again(make):
+    env = make(**launching("--lap-length=10", "--race-laps=1"), laps=2)
+    assert [drive(env)[-1][4]["laps"] for _ in range(2)] == [1, 1]
+
+
+def test_a_crash_is_an_error_and_reset_launches_again(make):
+    settings = launching()
+    env = make(**settings)
+    env.reset()
+    server = next(process for process in launched(settings["port"]) if not process.children())
+    server.kill()
+    wait_until(lambda: not psutil.pid_exists(server.pid))
+    with pytest.raises(EnvError, match="is gone"):
+        env.step(STRAIGHT)
+    assert env.reset()[0] in env.observation_space
+
+
+def test_a_command_that_exits_is_quoted_and_no_shell_reads_it(make):
+    with pytest.raises(EnvError, match=r"status 0, and last printed 'no track; \$HOME'"):
+        make(port=free_port(), command="echo 'no track;' $HOME").reset()
+
+
+def test_a_missing_program_is_a_usage_error(make, tmp_path):
+    with pytest.raises(UsageError, match="can't run .*torcs"):
+        make(port=free_port(), command=[tmp_path / "torcs"]).reset()
+
+
+def test_nothing_is_launched_onto_a_port_in_use(make, serve):
+    server = serve()
+    with pytest.raises(UsageError, match="is taken"):
+        make(port=server.port, command="true", timeout=0.1).reset()
+    assert server.races == 0

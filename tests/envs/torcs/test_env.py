@@ -1,0 +1,128 @@
+import numpy as np
+import pytest
+
+from rl.envs.torcs import TorcsEnv
+from rl.errors import UsageError
+from tests.envs.torcs.conftest import drive, follow_the_road, wait_until
+
+STRAIGHT = np.zeros(1, np.float32)
+
+
+def test_a_script_drives_a_lap(make, serve):
+    env = make(port=serve().port)
+    steps = drive(env)
+    _, _, terminated, truncated, info = steps[-1]
+    assert (terminated, truncated) == (False, True)
+    assert (info["laps"], info["missed_deadlines"]) == (1, 0)
+    assert info["distance"] == pytest.approx(400, abs=1)
+    assert info["lap_time"] == pytest.approx(0.02 * len(steps))
+    assert set(env.metadata["info_keys"]) <= set(info)
+    assert all(obs in env.observation_space and info["late"] == 0 for obs, *_, info in steps)
+    assert 0.7 < np.mean([step[1] for step in steps]) < 1
+
+
+def test_leaving_the_track_terminates_and_parks_the_server_at_once(make, serve):
+    server = serve()
+    env = make(port=server.port)
+    obs, reward, terminated, truncated, info = drive(env, lambda obs: [0.3])[-1]
+    assert (reward, terminated, truncated) == (-1, True, False)
+    assert obs[1] > 1 and "lap_time" not in info
+    wait_until(lambda: server.restarts == 1)
+    with pytest.raises(UsageError, match="call reset"):
+        env.step(STRAIGHT)
+    assert env.reset()[0][1] == 0
+    assert server.races == 2
+
+
+def test_standing_still_terminates(make, serve):
+    steps = drive(make(port=serve().port, throttle=True), lambda obs: [0, -1])
+    assert (len(steps), steps[-1][2]) == (250, True)
+
+
+def test_pedals_and_gears_reach_the_server(make, serve):
+    server = serve()
+    env = make(port=server.port, throttle=True, gears=True)
+    env.reset()
+    env.step(np.array([7, -0.5, 0.1], np.float32))
+    assert server.controls.items() >= {"steer": 1, "accel": 0, "brake": 0.5, "gear": 4}.items()
+
+
+def test_the_step_limit_truncates(make, serve):
+    server = serve()
+    steps = drive(make(port=server.port, max_steps=7, ticks_per_step=3))
+    assert (len(steps), *steps[-1][2:4]) == (7, False, True)
+    assert server.car.lap_ticks == 21
+
+
+def test_the_end_of_the_race_truncates(make, serve):
+    steps = drive(make(port=serve(lap_length=20, race_laps=2).port, laps=5))
+    assert (*steps[-1][2:4], steps[-1][4]["laps"]) == (False, True, 2)
+
+
+def test_a_late_client_gets_the_newest_sensors_and_is_told(make, serve):
+    server = serve()
+    env = make(port=server.port)
+    obs, _ = env.reset()
+    server.patience = 0.001
+    env.step(STRAIGHT)
+    wait_until(lambda: server.missed >= 20)
+    server.patience = 60
+    wait_until(lambda: server.waiting_for == 60)
+    missed = server.missed
+    obs, *_, info = env.step(STRAIGHT)
+    assert obs[2] == pytest.approx(0.036 * server.car.speed, rel=1e-4)
+    assert info["late"] >= 0.02 * 15
+    assert info["missed_deadlines"] == missed
+    info = env.step(np.array(follow_the_road(obs), np.float32))[4]
+    assert info == {"late": 0, "missed_deadlines": missed}
+    env.reset()
+    assert env.step(STRAIGHT)[4]["missed_deadlines"] == 0
+
+
+def test_reset_after_a_pause_that_overflowed_the_socket(make, serve):
+    server = serve()
+    env = make(port=server.port)
+    start, _ = env.reset()
+    server.patience = 0.0001
+    env.step(STRAIGHT)
+    wait_until(lambda: server.missed > 600)
+    server.patience = 60
+    assert np.array_equal(env.reset()[0], start)
+
+
+def test_closing_frees_the_server_for_the_next_client(make, serve):
+    server = serve()
+    for _ in range(2):
+        env = make(port=server.port)
+        env.reset()
+        env.close()
+    assert server.races == 2
+
+
+@pytest.mark.parametrize("action", [[np.nan], [0.0, 0.0]])
+def test_bad_actions_are_refused(make, serve, action):
+    env = make(port=serve().port)
+    env.reset()
+    with pytest.raises(UsageError, match="finite, of shape"):
+        env.step(np.array(action))
+
+
+@pytest.mark.parametrize(
+    "setting",
+    [
+        {"port": 70_000},
+        {"port": "3001"},
+        {"host": ""},
+        {"gears": True},
+        {"throttle": "no"},
+        {"laps": 0},
+        {"timeout": float("nan")},
+        {"command": ""},
+        {"command": "torcs 'unclosed"},
+        {"render_mode": "rgb_array"},
+    ],
+    ids=str,
+)
+def test_bad_settings_are_named(setting):
+    with pytest.raises(UsageError, match=next(iter(setting))):
+        TorcsEnv(**setting)
