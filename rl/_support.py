@@ -1,9 +1,11 @@
-"""Small helpers for error messages, shared by every layer."""
+"""Small helpers for checking calls, shared by every layer."""
 
 import difflib
 import importlib
-from collections.abc import Iterable
+import inspect
+from collections.abc import Callable, Iterable
 from types import ModuleType
+from typing import Any
 
 from rl.errors import UsageError
 
@@ -28,3 +30,12 @@ def suggest(name: str, known: Iterable[str]) -> str:
 def require(condition: object, message: str) -> None:
     if not condition:
         raise UsageError(message)
+
+
+def accepts(function: Callable[..., Any], keyword: str) -> bool:
+    """Whether `function` can be called with this keyword argument."""
+    try:
+        parameters = inspect.signature(function).parameters
+    except (TypeError, ValueError):
+        return False
+    return keyword in parameters or any(item.kind is item.VAR_KEYWORD for item in parameters.values())

@@ -1,0 +1,19 @@
+"""Environments: one vector interface, preprocessing, episode records and checks."""
+
+from rl.envs.check import check_env
+from rl.envs.clock import FixedRate
+from rl.envs.ensure import ensure_vec_env
+from rl.envs.monitor import EpisodeLog, Monitor, read_episodes
+from rl.envs.recipe import EnvRecipe
+from rl.envs.wrappers import EpisodeInfo
+
+__all__ = [
+    "EnvRecipe",
+    "EpisodeInfo",
+    "EpisodeLog",
+    "FixedRate",
+    "Monitor",
+    "check_env",
+    "ensure_vec_env",
+    "read_episodes",
+]

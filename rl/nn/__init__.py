@@ -1,0 +1,8 @@
+"""Encoders, action heads, policies, normalisers and the optimiser."""
+
+from rl.nn.actor_critic import Evaluation
+from rl.nn.architecture import Networks
+from rl.nn.optimizer import Adam
+from rl.nn.policies import Policy, PolicyOutput
+
+__all__ = ["Adam", "Evaluation", "Networks", "Policy", "PolicyOutput"]

@@ -1,0 +1,175 @@
+"""Frozen settings that check themselves against their annotations, and read from flags and files."""
+
+import ast
+import dataclasses
+import functools
+import inspect
+import itertools
+import math
+import numbers
+import textwrap
+import types
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Annotated, Any, Literal, Self, Union, get_args, get_origin, get_type_hints
+
+import numpy as np
+
+from rl._support import require, suggest
+from rl.errors import UsageError
+
+
+@dataclass(frozen=True)
+class Range:
+    text: str
+    holds: Callable[[float], bool]
+
+
+Count = Annotated[int, Range("of 1 or more", lambda value: value >= 1)]
+Natural = Annotated[int, Range("of 0 or more", lambda value: value >= 0)]
+Positive = Annotated[float, Range("above 0", lambda value: value > 0)]
+NonNegative = Annotated[float, Range("of 0 or more", lambda value: value >= 0)]
+Fraction = Annotated[float, Range("from 0 to 1", lambda value: 0 <= value <= 1)]
+Rate = Annotated[float, Range("above 0 and at most 1", lambda value: 0 < value <= 1)]
+Schedule = Callable[[int], float]
+
+CUSTOM_FUNCTION = "<function>"
+
+
+@dataclass(frozen=True)
+class LinearSchedule:
+    """Goes from `start` to `end` over the agent's first `steps` steps, then stays. As text: `START:END:STEPS`."""
+
+    start: float
+    end: float
+    steps: int
+
+    def __post_init__(self) -> None:
+        for name, kind in ("start", NonNegative), ("end", NonNegative), ("steps", Count):
+            object.__setattr__(self, name, checked(f"a schedule's {name}", getattr(self, name), kind))
+
+    def __call__(self, steps: int) -> float:
+        return self.start + (self.end - self.start) * min(steps / self.steps, 1.0)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Settings:
+    def __post_init__(self) -> None:
+        for name, kind in _annotations(type(self)).items():
+            object.__setattr__(self, name, checked(name, getattr(self, name), kind))
+
+    @classmethod
+    def from_dict(cls, values: Mapping[str, Any]) -> Self:
+        """Settings from JSON, TOML or flags, where any value may be given as text."""
+        kinds = _annotations(cls)
+        for name in values:
+            require(name in kinds, f"{cls.__name__} has no setting {name!r}: {suggest(name, kinds)}")
+        return cls(**{name: checked(name, value, kinds[name], parse=True) for name, value in values.items()})
+
+    def to_dict(self) -> dict[str, Any]:
+        """The settings as JSON values. A function other than a `LinearSchedule` is only marked as one."""
+        return {name: _to_json(getattr(self, name)) for name in _annotations(type(self))}
+
+
+def checked(name: str, value: Any, kind: Any, *, parse: bool = False) -> Any:
+    """`value` as the annotation `kind`, or an error that says what `name` must be."""
+    try:
+        return _convert(value, kind, parse)
+    except (TypeError, ValueError, OverflowError):
+        raise UsageError(f"{name} must be {_describe(kind)}, not {value!r}") from None
+
+
+def field_docs(settings: type[Settings]) -> dict[str, str]:
+    """The docstring under each field."""
+    docs = {}
+    for parent in reversed(settings.__mro__[:-1]):
+        definition = ast.parse(textwrap.dedent(inspect.getsource(parent))).body[0]
+        assert isinstance(definition, ast.ClassDef)
+        for statement, following in itertools.pairwise(definition.body):
+            if isinstance(statement, ast.AnnAssign) and isinstance(following, ast.Expr):
+                docs[ast.unparse(statement.target)] = " ".join(ast.literal_eval(following.value).split())
+    return docs
+
+
+@functools.cache
+def _annotations(settings: type) -> dict[str, Any]:
+    hints = get_type_hints(settings, include_extras=True)
+    return {field.name: hints[field.name] for field in dataclasses.fields(settings)}
+
+
+def _convert(value: Any, kind: Any, parse: bool) -> Any:
+    origin, arguments = get_origin(kind), get_args(kind)
+    text = value.strip().lower() if parse and isinstance(value, str) else None
+    if origin in (Union, types.UnionType):
+        for option in arguments:
+            try:
+                return _convert(value, option, parse)
+            except (TypeError, ValueError, OverflowError):
+                continue
+    elif origin is Annotated:
+        if arguments[1].holds(number := _convert(value, arguments[0], parse)):
+            return number
+    elif origin is Literal:
+        if (text or value) in arguments:
+            return text or value
+    elif origin is tuple:
+        parts = value.strip("()[] ").replace(",", " ").split() if text is not None else value
+        if parse and isinstance(parts, int):
+            parts = [parts]
+        if isinstance(parts, list | tuple):
+            kinds = arguments[:1] * len(parts) if arguments[-1] is ... else arguments
+            return tuple(_convert(part, item, parse) for part, item in zip(parts, kinds, strict=True))
+    elif origin is get_origin(Schedule):
+        if text is not None:
+            start, end, steps = text.split(":")
+            return LinearSchedule(float(start), float(end), _convert(steps, int, parse))
+        if callable(value):
+            return value
+    elif kind is type(None):
+        if value is None or text == "none":
+            return None
+    elif kind is bool:
+        if isinstance(value, bool | np.bool_) or text in ("true", "false"):
+            return text == "true" if text else bool(value)
+    elif kind in (int, float):
+        return _convert_number(value if text is None else _parse_number(text), kind)
+    elif origin is dict:
+        return dict(value)
+    elif kind is Any or isinstance(value, origin or kind):
+        return value
+    raise TypeError
+
+
+def _parse_number(text: str) -> float:
+    return int(text) if text.isdecimal() else float(text)
+
+
+def _convert_number(value: Any, kind: type) -> Any:
+    is_number = isinstance(value, numbers.Real) and not isinstance(value, bool) and math.isfinite(value)
+    if not is_number or (kind is int and value != int(value)):
+        raise TypeError
+    return kind(value)
+
+
+def _describe(kind: Any) -> str:
+    origin, arguments = get_origin(kind), get_args(kind)
+    if origin in (Union, types.UnionType):
+        return " or ".join(map(_describe, arguments))
+    if origin is Annotated:
+        return f"{_describe(arguments[0])} {arguments[1].text}"
+    if origin is Literal:
+        return "one of " + ", ".join(arguments)
+    if origin is tuple:
+        return f"a list{'' if arguments[-1] is ... else f' of {len(arguments)}'}, each {_describe(arguments[0])}"
+    if origin is get_origin(Schedule):
+        return "a schedule (START:END:STEPS)"
+    names = {int: "a whole number", float: "a number", bool: "true or false", str: "text", type(None): "None"}
+    return names.get(kind, "a table" if origin is dict else f"a {getattr(kind, '__name__', kind)}")
+
+
+def _to_json(value: Any) -> Any:
+    if isinstance(value, LinearSchedule):
+        return f"{value.start!r}:{value.end!r}:{value.steps}"
+    if callable(value):
+        return CUSTOM_FUNCTION
+    return list(value) if isinstance(value, tuple) else value

@@ -1,0 +1,81 @@
+"""Nested data, handled once. A tree is an array, or a dict or tuple of trees."""
+
+from collections.abc import Callable
+from typing import Any, TypeAlias
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+Tree: TypeAlias = Any
+Array: TypeAlias = NDArray[Any]
+Batch: TypeAlias = dict[str, Tree]
+
+CPU = torch.device("cpu")
+
+
+def tree_map(function: Callable[..., Any], tree: Tree, *others: Tree) -> Tree:
+    """Apply `function` leaf by leaf, in the shape and key order of the first tree."""
+    if isinstance(tree, dict):
+        if not others:
+            return {key: tree_map(function, branch) for key, branch in tree.items()}
+        return {key: tree_map(function, tree[key], *[other[key] for other in others]) for key in tree}
+    if isinstance(tree, tuple):
+        return tuple([tree_map(function, *branches) for branches in zip(tree, *others, strict=True)])
+    return function(tree, *others)
+
+
+def leaves(tree: Tree, like: Tree = None) -> list[Any]:
+    """The leaves of `tree`, in the key order of `like` if that is given."""
+    found: list[Any] = []
+    tree_map(lambda _, leaf: found.append(leaf), tree if like is None else like, tree)
+    return found
+
+
+def take(tree: Tree, index: Any) -> Tree:
+    return tree_map(lambda leaf: leaf[index], tree)
+
+
+def put(tree: Tree, index: Any, values: Tree) -> None:
+    if isinstance(tree, np.ndarray):
+        tree[index] = values
+    elif isinstance(tree, dict):
+        for key, branch in tree.items():
+            put(branch, index, values[key])
+    else:
+        for branch, value in zip(tree, values, strict=True):
+            put(branch, index, value)
+
+
+def zeros_like_rows(example: Tree, *rows: int) -> Tree:
+    """Room for `rows` of the batched `example`. The system provides each page when it is first written."""
+    return tree_map(lambda leaf: np.zeros((*rows, *leaf.shape[1:]), leaf.dtype), example)
+
+
+def to_numpy(tree: Tree) -> Tree:
+    """Arrays that own their memory, so that the giver may reuse its own."""
+    if isinstance(tree, torch.Tensor):
+        return tree.numpy(force=True).copy()
+    return tree_map(to_numpy, tree) if isinstance(tree, dict | tuple) else np.array(tree)
+
+
+def to_tensors(tree: Tree, device: torch.device = CPU) -> Tree:
+    """Tensors on `device`. On the CPU they share memory with the arrays where they can."""
+    if isinstance(tree, dict | tuple):
+        return tree_map(lambda leaf: to_tensors(leaf, device), tree)
+    if not isinstance(tree, torch.Tensor):
+        array = np.asarray(tree)
+        if array.dtype.kind == "u" and array.itemsize > 1:
+            array = array.astype(np.int64)  # torch has almost no operations on these types
+        elif not (array.flags.c_contiguous and array.flags.writeable):
+            array = array.copy()
+        tree = torch.from_numpy(array)
+    if device == tree.device:
+        return tree
+    if device.type == "mps" and tree.dtype == torch.float64:
+        tree = tree.float()
+    return tree.to(device)
+
+
+def detach(tree: Tree) -> Tree:
+    return tree_map(torch.Tensor.detach, tree)

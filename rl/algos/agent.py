@@ -1,0 +1,235 @@
+"""What every algorithm has: environments, a policy, generators of its own, metrics and a state to save."""
+
+import dataclasses
+import math
+from collections import defaultdict
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Any, ClassVar, Generic, TypeVar
+
+import numpy as np
+import torch
+from gymnasium import spaces
+from torch import Tensor, nn
+
+from rl._machine import Device, resolve_device
+from rl._settings import Count, Fraction, Natural, Positive, Schedule, checked
+from rl._spaces import Space, require_action_space, space_tree
+from rl._support import require
+from rl.data.episodes import Episode
+from rl.data.manager import DataManager
+from rl.envs.ensure import EnvLike, ensure_vec_env, is_source
+from rl.nn.architecture import Architecture, NetworkConfig, Networks
+from rl.nn.optimizer import Adam
+from rl.nn.peers import ALONE, Peers
+from rl.nn.policies import Policy
+from rl.errors import DivergenceError
+
+
+@dataclass(frozen=True, kw_only=True)
+class AgentConfig(NetworkConfig):
+    num_envs: Count | None = None
+    """How many environments to make from an id or a factory. None is one, or as many as were given."""
+    workers: Natural = 0
+    """How many processes share the environments. 0 steps them in this one."""
+    lr: Positive | Schedule = 3e-4
+    """Adam's learning rate: a number, or a function of `agent.steps`."""
+    gamma: Fraction = 0.99
+    """The discount on future rewards."""
+    max_grad_norm: Positive | None = None
+    """Scale the gradient down to at most this norm."""
+    episodes_per_update: Count = 1
+    """When updating between episodes: how many each environment plays first."""
+    use_action_masks: bool = True
+    """Obey the environment's action masks. An algorithm that can't refuses such an environment unless this is off."""
+
+
+ConfigT = TypeVar("ConfigT", bound=AgentConfig)
+PolicyT = TypeVar("PolicyT", bound=Policy)
+Network = TypeVar("Network", bound=nn.Module)
+
+
+class Agent(Generic[ConfigT, PolicyT]):
+    """Call `collect()` and `update()` in turn.
+
+    `seed` fixes everything; None draws one. `networks` brings your own encoder or heads. `distributed` makes
+    this agent one rank of torch.distributed's process group.
+
+    Every attribute that has a `state_dict`, or is a tensor, an array or a number, is saved and resumed.
+    """
+
+    name: ClassVar[str]
+    config_class: ClassVar[type[AgentConfig]]
+    action_spaces: ClassVar[tuple[type[Space], ...]]
+
+    def __init__(
+        self,
+        env: EnvLike,
+        config: ConfigT | None = None,
+        *,
+        seed: int | None = None,
+        device: Device = "cpu",
+        networks: Networks | None = None,
+        distributed: bool = False,
+    ) -> None:
+        config = config or self.config_class()  # type: ignore[assignment]
+        require(isinstance(config, self.config_class), f"{type(self).__name__} takes a {self.config_class.__name__}")
+        assert config is not None
+        self.config: ConfigT = config
+        self.seed: int = checked("seed", int(np.random.default_rng().integers(2**31)) if seed is None else seed, Natural)
+        self.device = resolve_device(device)
+        self.networks: Networks = checked("networks", networks or Networks(), Networks)
+        self.peers = Peers.of_process_group() if distributed else ALONE
+        weight_seed = int(np.random.SeedSequence(self.seed).generate_state(1)[0])
+        noise_seed, self._data_seed = np.random.SeedSequence([self.seed, self.peers.rank, 1]).generate_state(2).tolist()
+        self.generator = torch.Generator(self.device).manual_seed(noise_seed)
+        self._records: defaultdict[str, list[Tensor]] = defaultdict(list)
+        self.env = ensure_vec_env(env, num_envs=config.num_envs, workers=config.workers)
+        try:
+            self.check_spaces(self.env.single_observation_space, self.env.single_action_space)
+            with torch.random.fork_rng(devices=[]):  # modules draw their first weights from the global generator
+                torch.default_generator.manual_seed(weight_seed)
+                architecture = Architecture(self.env.single_observation_space, self.env.single_action_space, config, self.networks)
+                self.policy: PolicyT = self.place(self.make_policy(architecture, config))
+                self.build(architecture)
+            self.data = self.make_data(self._data_seed)
+        except BaseException:
+            if self.env is not env:
+                self.env.close()
+            raise
+        self._acting_policy: PolicyT | None = None
+
+    @classmethod
+    def make_policy(cls, architecture: Architecture, config: ConfigT) -> PolicyT:
+        raise NotImplementedError
+
+    def build(self, architecture: Architecture) -> None:
+        """Make whatever else the algorithm needs: critics, targets, optimisers."""
+        raise NotImplementedError
+
+    def make_data(self, seed: int) -> DataManager:
+        raise NotImplementedError
+
+    def collect(self) -> int:
+        """Act in the environments until it is time for an update. Returns the number of transitions."""
+        return self.data.collect() * self.peers.size
+
+    def update(self) -> dict[str, float]:
+        """Learn from what has been collected. Returns the metrics."""
+        raise NotImplementedError
+
+    @property
+    def steps(self) -> int:
+        """How many real transitions have been collected, by all ranks."""
+        return self.data.steps * self.peers.size
+
+    @property
+    def episodes(self) -> list[Episode]:
+        """The episodes that ended in the latest `collect()`."""
+        return self.data.episodes
+
+    @property
+    def between_episodes(self) -> bool:
+        """Whether every environment is waiting for its reset, so that a pause stalls no episode."""
+        return not any(self.data.collector.running)
+
+    @property
+    def acting_policy(self) -> PolicyT:
+        """The policy that collects: `policy` itself, or its copy while learning runs in the background."""
+        return self._acting_policy or self.policy
+
+    def current(self, setting: float | Schedule) -> float:
+        """The value now of a setting that may be a schedule."""
+        return setting(self.steps) if callable(setting) else setting
+
+    def place(self, network: Network) -> Network:
+        return (network.float() if self.device.type == "mps" else network).to(self.device)  # MPS has no float64
+
+    def make_optimizer(self, parameters: Iterable[Tensor], eps: float = 1e-8) -> Adam:
+        def lr() -> float:
+            return self.current(self.config.lr)
+
+        return Adam(parameters, lr, eps=eps, max_grad_norm=self.config.max_grad_norm, peers=self.peers)
+
+    def record(self, **values: Tensor) -> None:
+        """Note tensors, whose means `report` returns. Unlike `.item()`, this doesn't wait for the device."""
+        for name, value in values.items():
+            self._records[name].append(value.detach())
+
+    def report(self, **extra: float) -> dict[str, float]:
+        records, self._records = self._records, defaultdict(list)
+        metrics = {name: _mean(values) for name, values in records.items()}
+        for name, value in metrics.items():
+            if not math.isfinite(value):
+                raise DivergenceError(f"{name} is {value} at step {self.steps}: lower lr, or scale the observations and rewards")
+        return {**metrics, **extra, "lr": self.current(self.config.lr)}
+
+    def set_env(self, env: EnvLike, *, keep_optimizers: bool = True, keep_buffer: bool = True) -> None:
+        """Go on in another environment with the same spaces. The old one is closed if the agent made it."""
+        copies = {"num_envs": self.env.num_envs, "workers": self.config.workers} if is_source(env) else {}
+        new = ensure_vec_env(env, **copies)  # type: ignore[arg-type]
+        self.require_same_spaces(new.single_observation_space, new.single_action_space)
+        old_env, old_data, self.env = self.env, self.data, new
+        try:
+            data = self.make_data(self._data_seed + old_data.steps + 1)
+            data.take_over(old_data, keep_buffer)
+        except BaseException:
+            self.env = old_env
+            raise
+        self.data = data
+        self.config = dataclasses.replace(self.config, num_envs=new.num_envs, workers=self.config.workers if new.source else 0)
+        for part in vars(self).values():
+            if isinstance(part, Adam) and not keep_optimizers:
+                part.reset()
+        if old_env is not new and old_env.source is not None:
+            old_env.close()
+
+    def close(self) -> None:
+        """Close the environments that the agent made."""
+        self.env.close()
+
+    def state_dict(self) -> dict[str, Any]:
+        state: dict[str, Any] = {"generator": self.generator.get_state()}
+        for name, part in vars(self).items():
+            if hasattr(part, "state_dict") and part is not self._acting_policy:
+                state[name] = part.state_dict()
+            elif isinstance(part, Tensor | np.ndarray | int | float):
+                state[name] = part
+        return state
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        for name, saved in state.items():
+            part = getattr(self, name)
+            if isinstance(part, torch.Generator):
+                same_kind = len(saved) == len(part.get_state())
+                part.set_state(saved) if same_kind else part.manual_seed(self._data_seed + state["data"]["steps"])
+            elif hasattr(part, "load_state_dict"):
+                part.load_state_dict(saved)
+            elif isinstance(part, Tensor):
+                part.data.copy_(saved)
+            else:
+                setattr(self, name, saved)
+
+    @classmethod
+    def check_spaces(cls, observation_space: Space, action_space: Space) -> None:
+        space_tree(observation_space)
+        require_action_space(action_space)
+        others = "ppo or a2c" + {spaces.Box: ", or sac, td3 or ddpg", spaces.Discrete: ", or sac or dqn"}.get(type(action_space), "")
+        require(
+            isinstance(action_space, cls.action_spaces),
+            f"{cls.__name__} needs {' or '.join(kind.__name__ for kind in cls.action_spaces)} actions, "
+            f"but the environment's are {action_space}: use {others}",
+        )
+
+    def require_same_spaces(self, observation_space: Space, action_space: Space) -> None:
+        require(
+            space_tree(observation_space) == space_tree(self.policy.observation_space) and action_space == self.policy.action_space,
+            f"the agent has the spaces {self.policy.observation_space} and {self.policy.action_space}, "
+            f"but this environment has {observation_space} and {action_space}: they must be the same",
+        )
+
+
+def _mean(values: list[Tensor]) -> float:
+    if len(values) == 1:
+        return (values[0] if values[0].ndim == 0 else values[0].mean()).item()
+    return (torch.stack(values) if values[0].ndim == 0 else torch.cat([value.flatten() for value in values])).mean().item()

@@ -1,0 +1,143 @@
+"""What the replay algorithms have in common: random warm-up, and batches ready for the networks."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Literal, TypeVar
+
+import torch
+from gymnasium import spaces
+from torch import Tensor
+
+from rl._settings import Count, Fraction, Natural, Rate, Schedule
+from rl._spaces import Space
+from rl._support import require
+from rl._tree import Batch, Tree, leaves
+from rl.algos.agent import Agent, AgentConfig, PolicyT
+from rl.data.hindsight import Strategy
+from rl.data.replay import ReplayBufferDataManager
+from rl.data.replay_buffer import BatchedReplayBuffer, ReplayBuffer
+from rl.errors import UsageError
+from rl.nn.actions import BoxActions, is_bounded
+
+
+@dataclass(frozen=True, kw_only=True)
+class OffPolicyConfig(AgentConfig):
+    hidden: tuple[Count, ...] = (256, 256)
+    """The sizes of the actor's and the critic's hidden layers."""
+    activation: Literal["tanh", "relu", "elu"] = "relu"
+    """What follows each hidden layer."""
+    buffer_size: Count = 1_000_000
+    """How many transitions the replay buffer holds, over all environments."""
+    batch_size: Count = 256
+    """Transitions in each gradient step."""
+    learning_starts: Natural = 1000
+    """How many transitions of random actions come before the first update."""
+    update_period: Count | None = 1
+    """Steps of each environment between updates. None updates between episodes."""
+    gradient_steps: Count | None = None
+    """Gradient steps in each update. None is one for each new transition."""
+    tau: Rate = 0.005
+    """How far the target networks move toward the trained ones each time."""
+    n_step: Count = 1
+    """How many rewards a target sums before it bootstraps."""
+    priority_alpha: Fraction = 0.0
+    """Above 0, replay a transition in proportion to its TD error to this power."""
+    priority_beta: Fraction | Schedule = 0.5
+    """How fully importance weights make up for prioritised sampling."""
+    hindsight: Strategy | None = None
+    """Replay transitions with a goal that was reached: later, at the end, or anywhere in their episode."""
+    hindsight_share: Fraction = 0.8
+    """The share of each batch that gets such a goal."""
+
+
+ConfigT = TypeVar("ConfigT", bound=OffPolicyConfig)
+
+
+def td_loss(errors: Tensor, weight: Tensor | None) -> Tensor:
+    """The mean squared TD error, under the importance weights of prioritised replay."""
+    return (errors.square() if weight is None else weight * errors.square()).mean()
+
+
+class OffPolicyAgent(Agent[ConfigT, PolicyT]):
+    data: ReplayBufferDataManager
+    updates = 0
+    """How many gradient steps have been taken."""
+    _learned_until = 0
+
+    @classmethod
+    def check_spaces(cls, observation_space: Space, action_space: Space) -> None:
+        super().check_spaces(observation_space, action_space)
+        require(
+            not isinstance(action_space, spaces.Box) or is_bounded(action_space).all(),
+            f"{cls.__name__} needs bounded actions, not {action_space}: give the Box finite limits, or use ppo",
+        )
+
+    def make_data(self, seed: int) -> ReplayBufferDataManager:
+        config, count = self.config, self.env.num_envs
+        require(config.buffer_size >= count, f"buffer_size must be at least the number of environments ({count})")
+        require(config.update_period or self.peers.size == 1, "ranks must make equal numbers of updates: set update_period")
+        history = self.env.traits.stack_size or 1
+        shapes = [leaf.shape for leaf in leaves(self.policy.normalizer.structure)]
+        if any(shape[:1] != (history,) for shape in shapes):  # another wrapper has rearranged the stack
+            history = 1
+        return ReplayBufferDataManager(
+            BatchedReplayBuffer(*[ReplayBuffer(config.buffer_size // count, history) for _ in range(count)]),
+            self.env,
+            self.act,
+            self.device,
+            -(-config.learning_starts // self.peers.size),
+            config.update_period,
+            seed=seed,
+            episodes_per_update=config.episodes_per_update,
+            n_step=config.n_step,
+            gamma=config.gamma,
+            priority_alpha=config.priority_alpha,
+            hindsight=config.hindsight,
+            hindsight_share=config.hindsight_share,
+            use_action_masks=config.use_action_masks,
+        )
+
+    def explore(self, features: Tree) -> Tensor:
+        """The actions to collect with, in the network's units."""
+        raise NotImplementedError
+
+    def act(self, obs: Tree, action_mask: Tensor | None = None) -> Batch:
+        if action_mask is not None:
+            raise UsageError(f"{type(self).__name__} can't obey action masks: use ppo, or set use_action_masks to false")
+        policy = self.acting_policy
+        action = self.random_actions() if self.steps < self.config.learning_starts else self.explore(policy.features(obs))
+        return {"action": policy.actions.to_env(action)}
+
+    def random_actions(self) -> Tensor:
+        actions, count = self.policy.actions, self.env.num_envs
+        if isinstance(actions, BoxActions):
+            return torch.empty(count, actions.size, device=self.device).uniform_(-1, 1, generator=self.generator)
+        return torch.randint(actions.size, (count,), device=self.device, generator=self.generator)
+
+    def batches(self) -> Iterator[Batch]:
+        """The batches of one update, with observations normalised and actions in the network's units.
+
+        `discount` is the factor on the value of `next_obs`: 0 where the episode terminated.
+        """
+        config, policy = self.config, self.policy
+        if policy.normalizer.enabled:
+            for obs in self.data.new_observations():
+                policy.normalizer.update(obs, self.peers)
+        for _ in range(self.gradient_steps_due()):
+            batch = self.data.sample(config.batch_size, priority_beta=self.current(config.priority_beta))
+            batch["obs"], batch["next_obs"] = policy.normalizer(batch["obs"]), policy.normalizer(batch["next_obs"])
+            batch["action"] = policy.actions.from_env(batch["action"])
+            if "discount" not in batch:
+                batch["discount"] = torch.rsub(batch["terminated"], config.gamma, alpha=config.gamma)
+            self.updates += 1
+            yield batch
+
+    def gradient_steps_due(self) -> int:
+        new = self.data.steps - max(self._learned_until, self.data.learning_starts)
+        self._learned_until = self.data.steps
+        return self.config.gradient_steps or max(new, 1)
+
+    def prioritize(self, batch: Batch, errors: Tensor) -> None:
+        """Under prioritised replay, set the batch's priorities from TD errors of shape (critics, batch)."""
+        if "index" in batch:
+            self.data.update_priorities(batch["index"], errors.detach().abs().mean(0))

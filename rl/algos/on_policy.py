@@ -1,0 +1,102 @@
+"""What PPO and A2C have in common: an actor-critic that fills rollouts."""
+
+from dataclasses import dataclass
+from typing import Literal, TypeVar
+
+from gymnasium import spaces
+from torch import Tensor
+
+from rl._settings import Count, Fraction, NonNegative, Positive, Schedule
+from rl._tree import Batch, Tree
+from rl.algos.agent import Agent, AgentConfig
+from rl.data.rollout import RolloutDataManager
+from rl.nn.actor_critic import ActorCritic
+from rl.nn.architecture import Architecture
+
+WHOLE_ROLLOUT = 2**30
+
+
+@dataclass(frozen=True, kw_only=True)
+class OnPolicyConfig(AgentConfig):
+    rollout_length: Count | None = 2048
+    """Steps from each environment for each update. None plays whole episodes, and updates between them."""
+    lambda_: Fraction = 0.95
+    """GAE's trade of bias (0) for variance (1)."""
+    value_coef: NonNegative = 0.5
+    """The weight of the value loss."""
+    entropy_coef: NonNegative | Schedule = 0.0
+    """The weight of the entropy bonus."""
+    max_grad_norm: Positive | None = 0.5
+    """Scale the gradient down to at most this norm."""
+    norm_advantages: bool = True
+    """Standardise the advantages over each rollout."""
+    norm_rewards: bool = False
+    """Scale rewards by the running spread of the discounted return."""
+    log_std: float = 0.0
+    """For Box actions, the log of the first standard deviation, where the bounds are -1 and 1."""
+    memory: Literal["lstm", "gru"] | None = None
+    """Give the actor and the critic a recurrent layer each."""
+    memory_size: Count = 64
+    """The width of that layer."""
+    sequence_length: Count = 16
+    """With memory, how many steps gradients flow back through."""
+
+
+ConfigT = TypeVar("ConfigT", bound=OnPolicyConfig)
+
+
+class OnPolicyAgent(Agent[ConfigT, ActorCritic]):
+    action_spaces = spaces.Discrete, spaces.MultiDiscrete, spaces.MultiBinary, spaces.Box
+    data: RolloutDataManager
+
+    @classmethod
+    def make_policy(cls, architecture: Architecture, config: ConfigT) -> ActorCritic:
+        return ActorCritic(
+            architecture,
+            log_std=config.log_std,
+            memory=(config.memory, config.memory_size) if config.memory else None,
+            sequence_length=config.sequence_length,
+            use_action_masks=config.use_action_masks,
+        )
+
+    def build(self, architecture: Architecture) -> None:
+        self.optimizer = self.make_optimizer(self.policy.parameters(), eps=1e-5)
+
+    def make_data(self, seed: int) -> RolloutDataManager:
+        config = self.config
+        sequence_length = config.sequence_length if config.memory else 1
+        return RolloutDataManager(
+            self.env,
+            self.act,
+            self.device,
+            getattr(config, "batch_size", WHOLE_ROLLOUT * sequence_length),
+            config.rollout_length,
+            config.gamma,
+            config.lambda_,
+            config.norm_advantages,
+            seed=seed,
+            episodes_per_update=config.episodes_per_update,
+            norm_rewards=config.norm_rewards,
+            sequence_length=sequence_length,
+            use_action_masks=config.use_action_masks,
+            score_fn=self._score,
+            value_fn=lambda *inputs: self.acting_policy.value(*inputs),
+            peers=self.peers,
+        )
+
+    def act(self, obs: Tree, state: Tensor | None = None, action_mask: Tensor | None = None) -> Batch:
+        return self.acting_policy.act(obs, state, action_mask, self.generator)
+
+    def finish_update(self, **extra: float) -> dict[str, float]:
+        """Report the metrics. Statistics change only now, so the update saw observations as the actor did."""
+        rollout = self.data.storage.batch
+        self.policy.normalizer.update(rollout["obs"], self.peers)
+        self.policy.was_masked |= "action_mask" in rollout
+        if (variance := rollout["value_target"].var(correction=0).item()) > 0:
+            unexplained = (rollout["value_target"] - rollout["value"]).var(correction=0).item()
+            extra["explained_variance"] = 1 - unexplained / variance
+        return self.report(**extra)
+
+    def _score(self, rollout: Batch) -> Batch:
+        evaluation = self.policy.evaluate(rollout)
+        return {"log_prob": evaluation.log_prob, "value": evaluation.value}

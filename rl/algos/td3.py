@@ -1,0 +1,39 @@
+"""Twin Delayed DDPG (Fujimoto et al., 2018): DDPG with three changes against overestimated values."""
+
+from dataclasses import dataclass
+
+from torch import Tensor
+
+from rl._settings import Count, NonNegative
+from rl._tree import Batch, Tree
+from rl.algos.ddpg import DDPG, DDPGConfig
+from rl.nn.distributions import normal_like
+
+__all__ = ["TD3", "TD3Config"]
+
+
+@dataclass(frozen=True, kw_only=True)
+class TD3Config(DDPGConfig):
+    policy_delay: Count = 2
+    """Critic steps for each step of the actor and the targets."""
+    target_noise_std: NonNegative = 0.2
+    """The spread of the noise on the target's action."""
+    target_noise_clip: NonNegative = 0.5
+    """The limit on that noise."""
+
+
+class TD3(DDPG[TD3Config]):
+    name = "td3"
+    config_class = TD3Config
+    num_critics = 2
+
+    def next_value(self, next_features: Tree) -> Tensor:
+        """min_i Q'_i(s', mu'(s') + clipped noise)"""
+        action, limit = self.target_actor.network(next_features).tanh(), self.config.target_noise_clip
+        noise = (self.config.target_noise_std * normal_like(action, self.generator)).clamp(-limit, limit)
+        value: Tensor = self.target_critics.network(next_features, (action + noise).clamp(-1, 1)).amin(0)
+        return value
+
+    def update_actor_and_targets(self, batch: Batch, features: Tree) -> None:
+        if self.updates % self.config.policy_delay == 0:
+            super().update_actor_and_targets(batch, features)

@@ -1,0 +1,96 @@
+"""Checks and converts what crosses between an environment and the learner."""
+
+import math
+from typing import Any
+
+import numpy as np
+from gymnasium import spaces
+
+from rl._spaces import Space, action_bounds, choice_counts, require_action_space, space_tree
+from rl._tree import Array, Tree
+from rl.errors import DivergenceError, UsageError
+
+
+class BadOutput(Exception):
+    """Says what an environment returned. The catcher adds which one, and when."""
+
+
+class Boundary:
+    def __init__(self, observation_space: Space, action_space: Space, num_envs: int) -> None:
+        require_action_space(action_space)
+        self._structure = space_tree(observation_space)
+        self._action_space = action_space
+        self._action_shape = (num_envs, *(action_space.shape or ()))
+        self._low, self._high = action_bounds(action_space)
+        self._is_discrete = isinstance(action_space, spaces.Discrete)
+        self._first_choice, self._last_choice = int(self._low.flat[0] if self._is_discrete else 0), self._high.max().item()
+        self.choices = None if isinstance(action_space, spaces.Box) else choice_counts(action_space)
+
+    def write_obs(self, batch: Tree, lane: int, obs: Tree) -> None:
+        """Copy one environment's observation into its row of `batch`."""
+        _write(self._structure, batch, lane, obs, "an observation")
+
+    def read_mask(self, mask: Any) -> Array:
+        assert self.choices is not None
+        flat = (np.hstack(mask) if isinstance(mask, list | tuple) else np.ravel(mask)).astype(bool)
+        if len(flat) != self.choices.sum():
+            raise BadOutput(f"an action mask of {len(flat)} values, where {self._action_space} needs {self.choices.sum()}")
+        if not np.logical_or.reduceat(flat, self.choices.cumsum() - self.choices).all():
+            raise BadOutput("an action mask with no legal action: end the episode there, or allow a pass")
+        return flat
+
+    def legal_actions(self, actions: Array) -> Any:
+        """The actions clipped to the space, in its type, one for each environment."""
+        if actions.shape != self._action_shape:
+            if actions.size != math.prod(self._action_shape):
+                raise UsageError(f"the actions have shape {actions.shape}, but the environments take {self._action_shape}")
+            actions = actions.reshape(self._action_shape)
+        dtype = self._action_space.dtype
+        assert dtype is not None
+        if actions.dtype.kind == "f":
+            if not _is_finite(actions):
+                raise DivergenceError("an action is NaN or infinite: lower lr, or scale the observations and rewards")
+            if dtype.kind != "f":
+                actions = actions.round()
+        if self._is_discrete:
+            low, high = self._first_choice, self._last_choice
+            return [int(low if action < low else high if action > high else action) for action in actions.tolist()]
+        clipped = np.minimum(np.maximum(actions, self._low), self._high).astype(dtype, copy=False)
+        return clipped if clipped.ndim > 1 else [np.array(action) for action in clipped]
+
+
+def read_reward(reward: Any) -> float:
+    try:
+        value = float(reward.item() if isinstance(reward, np.ndarray) else reward)
+    except (TypeError, ValueError):
+        raise BadOutput(f"the reward {reward!r}, which is not one number") from None
+    if not abs(value) < 3e38:  # float32's range
+        raise BadOutput(f"the reward {value}: rewards must be finite")
+    return value
+
+
+def _is_finite(array: Array) -> bool:
+    # For the few numbers that most environments have, Python's own sum is several times faster.
+    return (array.size <= 64 and math.isfinite(sum(array.ravel().tolist()))) or bool(np.isfinite(array).all())
+
+
+def _write(space: Tree, batch: Tree, lane: int, obs: Tree, name: str) -> None:
+    if type(batch) is not np.ndarray:
+        for key in space if isinstance(space, dict) else range(len(space)):
+            try:
+                part = obs[key]
+            except (KeyError, IndexError, TypeError):
+                raise BadOutput(f"{name} with no part {key!r}, which its space has") from None
+            _write(space[key], batch[key], lane, part, f"{name}[{key!r}]")
+        return
+    try:
+        array = np.asarray(obs)
+    except ValueError:
+        raise BadOutput(f"{name} that is not an array") from None
+    if array.shape != batch.shape[1:] or array.dtype.kind not in "biuf":
+        raise BadOutput(f"{name} of shape {array.shape} and type {array.dtype}, but its space is {space}")
+    if array.dtype.kind == "f" and not _is_finite(array):
+        raise BadOutput(f"{name} with a NaN or an infinity: observations must be finite")
+    batch[lane] = array
+    if array.dtype.kind == "f" and array.itemsize > batch.itemsize and not _is_finite(batch[lane]):
+        raise BadOutput(f"{name} that is infinite as {batch.dtype}: scale it, or widen the space's type")

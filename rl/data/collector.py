@@ -1,0 +1,240 @@
+"""Plays environments with an `act_fn`. The data managers and evaluation are all built on it."""
+
+import dataclasses
+import inspect
+import time
+import warnings
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, TypeAlias
+
+import numpy as np
+import torch
+
+from rl._spaces import zeros
+from rl._support import require
+from rl._tree import Array, Batch, Tree, leaves, put, take, to_numpy, to_tensors, tree_map
+from rl.data.boundary import BadOutput, Boundary, read_reward
+from rl.data.episodes import Episode, Trail
+from rl.data.timing import LatenessWatch, Stopwatch
+from rl.envs.vector import Info, Lease, Origin, VecEnv
+from rl.errors import EnvError, UsageError
+
+ActFn: TypeAlias = Callable[..., Mapping[str, Tree]]
+
+
+@dataclass(slots=True)
+class Step:
+    """One step of the vector environment. Arrays have a row for every lane; only `lanes` are real."""
+
+    lanes: list[int]
+    obs: Tree
+    outputs: Batch  # the act_fn's, with the state and the action mask that it was given
+    reward: Array
+    next_obs: Tree
+    terminated: list[bool]
+    truncated: list[bool]
+    first: list[bool]
+    infos: list[Info]
+
+
+class Collector:
+    """Resets an environment only when its next step is asked for, so that an update can come in between."""
+
+    def __init__(self, env: VecEnv, act_fn: ActFn, device: torch.device, seed: int | None, *, masks: bool = True) -> None:
+        self.env, self.act_fn, self.device = env, act_fn, device
+        self.boundary = Boundary(env.single_observation_space, env.single_action_space, env.num_envs)
+        self.is_live = bool(env.metadata.get("live"))
+        self.stopwatch = Stopwatch()
+        self.episodes: list[Episode] = []
+        self.steps = 0
+        self.obs: Tree = zeros(env.single_observation_space, env.num_envs)
+        self.state: Tree = None
+        self.mask: Array | None = None
+        self.running = [False] * env.num_envs
+        self.trails = [Trail() for _ in self.running]
+        self._token = Lease.new_token()
+        self._rng = np.random.default_rng(seed)
+        self._seeds: list[int | None] = [None if seed is None else seed + lane for lane in range(env.num_envs)]
+        self._lateness = LatenessWatch(self.stopwatch) if self.is_live else None
+        parameters = inspect.signature(act_fn).parameters
+        self._wants_masks = masks and "action_mask" in parameters and self.boundary.choices is not None
+        positional = [item for item in parameters.values() if item.kind <= item.POSITIONAL_OR_KEYWORD]
+        self._needs_state = sum(item.default is item.empty and item.name != "action_mask" for item in positional) > 1
+
+    @property
+    def starting(self) -> list[int]:
+        """The lanes whose next step is the first of an episode."""
+        return [lane for lane, trail in enumerate(self.trails) if not trail.length]
+
+    def start(self, lanes: Sequence[int]) -> list[int]:
+        """Begin an episode in those of `lanes` that are between episodes. Returns the lanes that can step."""
+        if not self.env.is_held_by(self._token):
+            self._take_over()
+        waiting = [lane for lane in lanes if not self.running[lane]]
+        if not waiting:
+            return list(lanes)
+        with self.stopwatch.measure("environment"):
+            self._begin({lane: self._seeds[lane] for lane in waiting})
+            while not (ready := [lane for lane in lanes if self.running[lane]]):
+                self.env.advance([], ())  # these lanes reset only as part of a step
+                self._begin(dict.fromkeys(waiting))
+        if self._lateness:
+            self._lateness.restart()
+        return ready
+
+    def step(self, lanes: Sequence[int]) -> Step:
+        active = self.start(lanes)
+        started = time.perf_counter()
+        outputs = self.ask(self.obs, self.state, self.mask)
+        next_state = outputs.pop("state", None)
+        if next_state is not None:
+            outputs["state"] = tree_map(np.zeros_like, next_state) if self.state is None else self.state
+            self.state = next_state
+        if self.mask is not None:
+            outputs["action_mask"] = self.mask.copy()
+        actions = self.boundary.legal_actions(outputs["action"])
+        acted = time.perf_counter()
+        step = self._advance(active, actions, outputs)
+        self.steps += len(active)
+        seconds = self.stopwatch.seconds
+        seconds["acting"] += acted - started
+        seconds["environment"] += time.perf_counter() - acted
+        if self._lateness:
+            self._lateness.after_step(max(float(info.get("late", 0)) for info in step.infos))
+        return step
+
+    def whole_episodes(self, count: int) -> Iterator[Step]:
+        """The steps of `count` episodes in each environment, leaving all of them between episodes."""
+        remaining = dict.fromkeys(range(self.env.num_envs), count)
+        while lanes := [lane for lane, left in remaining.items() if left]:
+            step = self.step(lanes)
+            for lane in step.lanes:
+                remaining[lane] -= not self.running[lane]
+            yield step
+
+    def ask(self, obs: Tree, state: Tree, mask: Array | None, function: Callable[..., Any] | None = None) -> Batch:
+        """Call the act_fn, or another `function` like it, on copies of its inputs."""
+        arguments = [to_tensors(tree_map(np.ndarray.copy, obs), self.device)]
+        if state is not None or self._needs_state:
+            arguments.append(None if state is None else to_tensors(to_numpy(state), self.device))
+        keywords = {} if mask is None else {"action_mask": to_tensors(mask.copy(), self.device)}
+        with torch.no_grad():
+            outputs = (function or self.act_fn)(*arguments, **keywords)
+        if function is None and not (isinstance(outputs, Mapping) and "action" in outputs):
+            raise UsageError(f'act_fn must return a dict with "action", not {type(outputs).__name__} {outputs!r:.80}')
+        return {key: to_numpy(value) for key, value in outputs.items() if value is not None}
+
+    def state_dict(self) -> dict[str, Any]:
+        trails = [{**dataclasses.asdict(trail), "actions": np.array(trail.actions, np.uint8)} for trail in self.trails]
+        return {
+            **{name: getattr(self, name) for name in ("steps", "obs", "state", "running")},
+            "trails": trails,
+            "seeds": self._seeds,
+            "rng": self._rng.bit_generator.state,
+            "held": self.env.is_held_by(self._token),
+            "seconds": dict(self.stopwatch.seconds),
+        }
+
+    def load_state_dict(self, saved: dict[str, Any]) -> None:
+        """Take the environments to where they were, by replaying each one's latest episode."""
+        self.steps = saved["steps"]
+        self.stopwatch.seconds.update(saved["seconds"])
+        self._rng.bit_generator.state = saved["rng"]
+        trails = [Trail(**{**trail, "actions": bytearray(trail["actions"].tobytes())}) for trail in saved["trails"]]
+        if not saved["held"]:
+            self.trails, self.running = trails, list(saved["running"])
+        elif self._replay(trails, saved):
+            self.trails, self.state = trails, to_numpy(saved["state"]) if saved["state"] is not None else None
+        else:
+            self.running = [False] * self.env.num_envs
+            self._draw_seeds()
+            reason = "is live" if self.is_live else "did not repeat its saved episode"
+            warnings.warn(f"the environment {reason}, so the resume is not exact: a new episode starts", stacklevel=2)
+            return
+        self._seeds = list(saved["seeds"])
+
+    def _replay(self, trails: list[Trail], saved: dict[str, Any]) -> bool:
+        self.env.claim(self._token)
+        if self.is_live or any(trail.origin is None for trail in trails):
+            return False
+        self._begin({lane: trail.origin for lane, trail in enumerate(trails)})
+        actions = [trail.stored_actions(self.env.single_action_space) for trail in trails]
+        for age in range(max(map(len, actions))):
+            row = {lane: own[age] for lane, own in enumerate(actions) if age < len(own)}
+            if not all(self.running[lane] for lane in row):
+                break
+            self._advance(list(row), row, {})
+        self.episodes = []
+        same_obs = all(leaves(tree_map(np.array_equal, self.obs, saved["obs"])))
+        same_score = [(t.reward, t.length) for t in self.trails] == [(t.reward, t.length) for t in trails]
+        return same_obs and same_score and self.running == saved["running"]
+
+    def _take_over(self) -> None:
+        """Another user has reset these environments, so the episodes under way ended there, as truncated."""
+        self.env.claim(self._token)
+        for lane, trail in enumerate(self.trails):
+            if self.running[lane] and trail.length:
+                self.episodes.append(Episode(trail.reward, trail.length, {}, lane))
+        self.running = [False] * self.env.num_envs
+        if self.steps:
+            self._draw_seeds()  # or every evaluation's seed would lead to the same training episodes
+
+    def _draw_seeds(self) -> None:
+        first = int(self._rng.integers(2**31))
+        self._seeds = [first + lane for lane in range(self.env.num_envs)]
+
+    def _begin(self, origins: Mapping[int, Origin]) -> None:
+        self.obs = to_numpy(self.obs)  # the last Step still holds the old arrays
+        for lane, (obs, info, origin) in self.env.begin(origins):
+            self.trails[lane] = Trail(None if self.is_live else origin)
+            try:
+                self.boundary.write_obs(self.obs, lane, obs)
+                self._read_mask(lane, info)
+            except BadOutput as problem:
+                raise EnvError(f"environment {lane} returned, from its reset at step {self.steps}, {problem}") from None
+            self.running[lane], self._seeds[lane] = True, None
+            if self.state is not None:
+                put(self.state, lane, tree_map(np.zeros_like, take(self.state, lane)))
+
+    def _advance(self, lanes: list[int], actions: Any, outputs: Batch) -> Step:
+        count = self.env.num_envs
+        next_obs = tree_map(np.ndarray.copy, self.obs)
+        flags = [False] * count, [False] * count, [False] * count
+        step = Step(lanes, self.obs, outputs, np.zeros(count, np.float32), next_obs, *flags, [])
+        for lane in lanes:
+            self.trails[lane].add_action(actions[lane])
+        for lane, outcome in zip(lanes, self.env.advance(lanes, actions), strict=True):
+            trail = self.trails[lane]
+            step.first[lane] = trail.length == 0
+            trail.length += 1
+            try:
+                if len(outcome) != 5:
+                    raise BadOutput(f"{len(outcome)} values, not (obs, reward, terminated, truncated, info)")
+                obs, reward, terminated, truncated, info = outcome
+                self.boundary.write_obs(next_obs, lane, obs)
+                step.reward[lane] = reward = read_reward(reward)
+                if ended := bool(terminated or truncated):
+                    step.terminated[lane], step.truncated[lane] = bool(terminated), bool(truncated)
+                    self.running[lane] = False
+                elif info or self.mask is not None:
+                    self._read_mask(lane, info)
+            except BadOutput as problem:
+                when = f"at step {trail.length} of its episode ({self.steps} steps in all)"
+                raise EnvError(f"environment {lane} returned, {when}, {problem}") from None
+            trail.reward += reward
+            step.infos.append(info)
+            if (ended or "episode_info" in info) and (episode := trail.finished_episode(lane, info, ended)):
+                self.episodes.append(episode)
+        self.obs = next_obs
+        return step
+
+    def _read_mask(self, lane: int, info: Info) -> None:
+        if self._wants_masks and "action_mask" in info:
+            mask = self.boundary.read_mask(info["action_mask"])
+            if self.mask is None:
+                require(not self.steps or not self.trails[lane].length, "give an action mask from reset() on")
+                self.mask = np.ones((self.env.num_envs, len(mask)), bool)
+            self.mask[lane] = mask
+        elif self.mask is not None:
+            self.mask[lane] = True

@@ -1,0 +1,62 @@
+"""What the two data managers have in common."""
+
+from collections.abc import Iterator
+from typing import Any, Self
+
+import torch
+
+from rl._machine import Device, resolve_device
+from rl._settings import Count, Natural, checked
+from rl._support import require
+from rl.data.collector import ActFn, Collector
+from rl.data.episodes import Episode
+from rl.envs.vector import VecEnv
+
+
+class DataManager:
+    """Collecting has an acting side, `experience`, and a learning side, `absorb`, which may be two threads."""
+
+    def __init__(
+        self, env: VecEnv, act_fn: ActFn, device: Device, seed: int | None, use_action_masks: bool, episodes: int
+    ) -> None:
+        require(callable(act_fn), f"act_fn must be a function, not {act_fn!r}")
+        self.env = env
+        self.nenv: int = env.num_envs
+        self.device: torch.device = resolve_device(device)
+        self.episodes_per_update: int = checked("episodes_per_update", episodes, Count)
+        self.collector = Collector(env, act_fn, self.device, checked("seed", seed, Natural | None), masks=use_action_masks)
+        self.steps = 0
+        """How many transitions have been collected."""
+
+    @property
+    def episodes(self) -> list[Episode]:
+        """The episodes that ended in the latest collection."""
+        return self.collector.episodes
+
+    def experience(self) -> Iterator[Any]:
+        """Play one collection. After each step, yields what there is to `absorb`, or None."""
+        raise NotImplementedError
+
+    def absorb(self, item: Any) -> None:
+        raise NotImplementedError
+
+    def collect(self) -> int:
+        before, self.collector.episodes = self.steps, []
+        for item in self.experience():
+            if item is not None:
+                self.absorb(item)
+        return self.steps - before
+
+    def take_over(self, old: Self, keep_buffer: bool) -> None:
+        """Go on from the manager of the agent's previous environment."""
+        self.steps = self.collector.steps = old.steps
+        self.collector.stopwatch.seconds.update(old.collector.stopwatch.seconds)
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"steps": self.steps, "collector": self.collector.state_dict()}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        saved = len(state["collector"]["running"])
+        require(saved == self.nenv, f"this state is of {saved} environments, not {self.nenv}: load it, then use set_env")
+        self.steps = state["steps"]
+        self.collector.load_state_dict(state["collector"])

@@ -1,0 +1,80 @@
+"""Replay buffers: one environment's transitions, and several side by side."""
+
+from typing import Any
+
+import numpy as np
+
+from rl._settings import Count, checked
+from rl._support import require
+from rl._tree import Batch, Tree, leaves, take, to_numpy, tree_map
+from rl.data.ring import Ring
+
+
+class ReplayBuffer:
+    """The latest `size` transitions of one environment.
+
+    With `obs_history_len`, each observation is a stack of that many frames, and each frame is stored once.
+    """
+
+    def __init__(self, size: int, obs_history_len: int = 1) -> None:
+        self.size: int = checked("size", size, Count)
+        self.obs_history_len: int = checked("obs_history_len", obs_history_len, Count)
+        self._ring, self._lane = Ring([self.size], self.obs_history_len), 0
+
+    def __len__(self) -> int:
+        return int(self._ring.filled[self._lane])
+
+    def add(
+        self, obs: Tree, action: Tree, reward: float, next_obs: Tree, terminated: bool, truncated: bool = False, **extras: Tree
+    ) -> None:
+        """Store one transition. One that doesn't go on from the last `next_obs` starts a new episode."""
+        ring, lanes = self._ring, np.array([self._lane])
+        fields = {"action": action, "reward": np.float32(reward), "terminated": np.float32(terminated), **extras}
+        obs, next_obs, fields = take(to_numpy((obs, next_obs, fields)), np.newaxis)
+        continues = len(self) > 0 and all(
+            leaves(tree_map(np.array_equal, ring.observations(ring.rows_back(lanes, 0), after=True), obs))
+        )
+        ring.add(lanes, obs, next_obs, fields, np.array([not continues]), np.array([bool(terminated or truncated)]))
+
+    def sample(self, batch_size: int, *, rng: np.random.Generator | None = None) -> Batch:
+        """Arrays `obs`, `action`, `reward`, `next_obs`, `terminated` and the extras, drawn with replacement."""
+        return _sample(self._ring, batch_size, rng, self._lane)
+
+
+class BatchedReplayBuffer:
+    """One buffer for each environment. They share their arrays from then on, so a sample is one gather."""
+
+    def __init__(self, *buffers: ReplayBuffer) -> None:
+        require(
+            buffers and all(isinstance(buffer, ReplayBuffer) for buffer in buffers),
+            "BatchedReplayBuffer takes one ReplayBuffer for each environment: BatchedReplayBuffer(*buffers)",
+        )
+        require(len(set(map(id, buffers))) == len(buffers), "each environment needs a ReplayBuffer of its own")
+        require(all(buffer._ring.lanes == 1 for buffer in buffers), "a ReplayBuffer can be in one batch only")
+        require(len({buffer.obs_history_len for buffer in buffers}) == 1, "the buffers need the same obs_history_len")
+        self.buffers = buffers
+        self.n = len(buffers)
+        self.obs_history_len = buffers[0].obs_history_len
+        self.ring = buffers[0]._ring
+        if self.n > 1:
+            require(not any(map(len, buffers)), "batch the buffers while they are empty, and add to them afterwards")
+            self.ring = Ring([buffer.size for buffer in buffers], self.obs_history_len)
+            for lane, buffer in enumerate(buffers):
+                buffer._ring, buffer._lane = self.ring, lane
+
+    def __len__(self) -> int:
+        return int(self.ring.filled.sum())
+
+    def sample(self, batch_size: int, *, rng: np.random.Generator | None = None) -> Batch:
+        """As `ReplayBuffer.sample`, with every stored transition equally likely."""
+        return _sample(self.ring, batch_size, rng, None)
+
+    def state_dict(self) -> dict[str, Any]:
+        return self.ring.state_dict()
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self.ring.load_state_dict(state)
+
+
+def _sample(ring: Ring, batch_size: int, rng: np.random.Generator | None, lane: int | None) -> Batch:
+    return ring.gather(ring.uniform_rows(checked("batch_size", batch_size, Count), rng or np.random.default_rng(), lane))

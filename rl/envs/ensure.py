@@ -1,0 +1,95 @@
+"""Turns whatever the user calls an environment into one kind of vector environment."""
+
+import contextlib
+import inspect
+from collections.abc import Callable, Sequence
+from typing import Any, TypeAlias
+
+import gymnasium as gym
+from gymnasium.vector import SyncVectorEnv, VectorEnv
+
+from rl._settings import Count, Natural, Positive, checked
+from rl._support import require
+from rl.envs.legacy import as_gymnasium
+from rl.envs.local import LocalVecEnv
+from rl.envs.lockstep import GymnasiumVecEnv, SB3StyleVecEnv
+from rl.envs.recipe import EnvRecipe
+from rl.envs.vector import Lease, VecEnv
+from rl.envs.workers import WorkerVecEnv
+
+EnvLike: TypeAlias = Any
+"""An id, a factory, a list of factories, an environment, or a vector environment."""
+
+
+def ensure_vec_env(
+    env: EnvLike,
+    *,
+    num_envs: int | None = None,
+    workers: int = 0,
+    start_method: str | None = None,
+    timeout: float = 300.0,
+) -> VecEnv:
+    """A `gymnasium.vector.VectorEnv` with `get_images()`. Given its own result, returns it.
+
+    `env` is a Gymnasium id, a factory, a list of factories, an environment of the new or the old API, a
+    Gymnasium vector environment in any autoreset mode, or an SB3-style VecEnv. An id or a factory is made
+    `num_envs` times. With `workers`, the environments are shared out among that many processes, started by
+    `start_method` ("fork" or "spawn"); one that takes over `timeout` seconds to answer is an error.
+    Closing the result closes the environments that it made, and leaves open those it was given.
+    """
+    num_envs = checked("num_envs", num_envs, Count | None)
+    workers = checked("workers", workers, Natural)
+    source = EnvRecipe(id=env) if isinstance(env, str) else env
+    parts = list(source) if isinstance(source, list | tuple) else [source]
+    parts = [EnvRecipe(id=part) if isinstance(part, str) else part for part in parts]
+    require(parts, "the list of environments is empty")
+    if is_source(source):
+        parts *= num_envs or 1
+    if workers:
+        require(all(map(is_source, parts)), "workers make their own environments: pass an id or factories")
+        factories = [part.bound() if isinstance(part, EnvRecipe) else part for part in parts]
+        result: VecEnv = WorkerVecEnv(factories, workers, start_method, checked("timeout", timeout, Positive))
+    else:
+        result = _in_this_process(parts)
+    if is_source(source):
+        result.source = source
+    require(
+        num_envs in (None, result.num_envs),
+        f"num_envs is {num_envs}, but {result.num_envs} environments were given: pass an id or a factory, "
+        "or set num_envs to None",
+    )
+    return result
+
+
+def is_source(env: EnvLike) -> bool:
+    """Whether `env` is an id or a factory, from which any number of environments can be made."""
+    return isinstance(env, str) or inspect.isclass(env) or (callable(env) and not hasattr(env, "step"))
+
+
+def _in_this_process(parts: Sequence[Callable[[], Any] | Any]) -> VecEnv:
+    envs: list[gym.Env[Any, Any]] = []
+    owned = []
+    with contextlib.ExitStack() as on_failure:
+        for part in parts:
+            env = part() if is_source(part) else part
+            if isinstance(env, VectorEnv) or (hasattr(env, "num_envs") and not isinstance(env, gym.Env)):
+                require(len(parts) == 1, "vector environments can't be combined: pass one, with num_envs=None")
+                return _adapt_vector(env, owned=env is not part and not Lease.is_known(env))
+            # A factory may hand out an environment that is already in use, as a game has only one.
+            is_new = env is not part and hasattr(env, "__dict__") and not Lease.is_known(env)
+            envs.append(as_gymnasium(env))
+            if is_new:
+                owned.append(envs[-1])
+                on_failure.callback(envs[-1].close)
+        result = LocalVecEnv(envs, owned=owned)
+        on_failure.pop_all()
+    return result
+
+
+def _adapt_vector(env: Any, *, owned: bool) -> VecEnv:
+    if isinstance(env, VecEnv):
+        return env
+    if type(env) is SyncVectorEnv:
+        Lease.of(env)
+        return LocalVecEnv(env.envs, owned=env.envs if owned else [])
+    return GymnasiumVecEnv(env, owned=owned) if isinstance(env, VectorEnv) else SB3StyleVecEnv(env, owned=owned)

@@ -1,0 +1,94 @@
+"""Environments stepped one after the other in this process."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+import gymnasium as gym
+import numpy as np
+
+from rl._support import require
+from rl._tree import Array
+from rl.envs.vector import Lease, Origin, Outcome, Start, Traits, VecEnv
+
+
+def find_attribute(env: gym.Env[Any, Any], name: str) -> Any:
+    """An attribute of the environment or of any of its wrappers, or None."""
+    return env.get_wrapper_attr(name) if env.has_wrapper_attr(name) else None
+
+
+def traits_of(env: gym.Env[Any, Any]) -> Traits:
+    for name in "observation_space", "action_space":
+        require(getattr(env, name, None) is not None, f"{env} has no {name}: set one in its __init__")
+    return Traits(
+        env.observation_space,
+        env.action_space,
+        dict(env.metadata),
+        env.render_mode,
+        stack_size=find_attribute(env, "stack_size"),
+        has_goals=env.has_wrapper_attr("compute_reward"),
+    )
+
+
+def require_same_spaces(traits: Sequence[Traits]) -> None:
+    first = traits[0]
+    for index, other in enumerate(traits):
+        require(
+            (other.observation_space, other.action_space) == (first.observation_space, first.action_space),
+            f"environments must have the same spaces, but one has {first.observation_space} and "
+            f"{first.action_space}, and number {index} has {other.observation_space} and {other.action_space}",
+        )
+
+
+class LocalVecEnv(VecEnv):
+    def __init__(self, envs: Sequence[gym.Env[Any, Any]], *, owned: Sequence[gym.Env[Any, Any]]) -> None:
+        """`owned` are the environments that were made for this object, and that close with it."""
+        require(
+            len({id(env.unwrapped) for env in envs}) == len(envs),
+            "the same environment object was given twice: a factory must make a new one on each call",
+        )
+        traits = [traits_of(env) for env in envs]
+        require_same_spaces(traits)
+        super().__init__(len(envs), traits[0], [Lease.of(env) for env in envs])
+        self.envs = list(envs)
+        self.owned = list(owned)
+        self._mask_functions = [find_attribute(env, "action_masks") for env in envs]
+
+    def begin(self, origins: Mapping[int, Origin]) -> Iterator[tuple[int, Start]]:
+        for lane, origin in origins.items():
+            env = self.envs[lane]
+            if isinstance(origin, int):
+                obs, info = env.reset(seed=origin)
+            else:
+                origin = _rewind_generator(env, origin)
+                obs, info = env.reset()
+            if masks := self._mask_functions[lane]:
+                info = {**info, "action_mask": masks()}
+            yield lane, Start(obs, info, origin)
+
+    def advance(self, lanes: Sequence[int], actions: Any) -> Iterator[Outcome]:
+        for lane in lanes:
+            outcome = self.envs[lane].step(actions[lane])
+            if (masks := self._mask_functions[lane]) and not (outcome[2] or outcome[3]):
+                outcome = (*outcome[:4], {**outcome[4], "action_mask": masks()})
+            yield outcome
+
+    def call_first(self, method: str, *args: Any) -> Any:
+        return self.envs[0].get_wrapper_attr(method)(*args)
+
+    def get_images(self) -> list[Array | None]:
+        frames: list[Any] = [env.render() if env.render_mode else None for env in self.envs]
+        return [frame[-1] if isinstance(frame, list) and frame else frame for frame in frames]
+
+    def close_extras(self, **kwargs: Any) -> None:
+        for env in self.owned:
+            env.close()
+
+
+def _rewind_generator(env: gym.Env[Any, Any], state: dict[str, Any] | None) -> Origin:
+    """Put the environment's generator in `state`, if one is given, and return the state that it is in."""
+    generator = env.unwrapped.np_random
+    if not isinstance(generator, np.random.Generator):
+        return None
+    if state is not None:
+        generator.bit_generator.state = state
+    return dict(generator.bit_generator.state)

@@ -1,0 +1,137 @@
+"""The vector environment that the rest of the library steps, one lane for each environment."""
+
+import itertools
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple, TypeAlias
+
+import numpy as np
+from gymnasium.vector import AutoresetMode, VectorEnv
+from gymnasium.vector.utils import batch_space, concatenate, create_empty_array, iterate
+
+from rl._spaces import Space
+from rl._tree import Array, Tree
+
+Info: TypeAlias = dict[str, Any]
+Outcome: TypeAlias = tuple[Tree, Any, Any, Any, Info]
+Origin: TypeAlias = int | dict[str, Any] | None
+"""What an episode starts from: a seed, a state of `np_random`, or None for wherever that generator is."""
+
+
+class Start(NamedTuple):
+    obs: Tree
+    info: Info
+    origin: Origin  # starts the same episode again; None where nothing can
+
+
+@dataclass(frozen=True)
+class Traits:
+    """What the library needs to know of an environment, which may be in another process."""
+
+    observation_space: Space
+    action_space: Space
+    metadata: dict[str, Any] = field(default_factory=dict)
+    render_mode: str | None = None
+    stack_size: int | None = None
+    has_goals: bool = False
+
+
+class Lease:
+    """Notes who last reset an environment object, since several vector environments may wrap the same one."""
+
+    holder: int | None = None
+    _tokens = itertools.count()
+
+    @classmethod
+    def of(cls, env: Any) -> "Lease":
+        lease: Lease = vars(getattr(env, "unwrapped", env)).setdefault("_rl_lease", cls())
+        return lease
+
+    @staticmethod
+    def is_known(env: Any) -> bool:
+        return "_rl_lease" in vars(getattr(env, "unwrapped", env))
+
+    @classmethod
+    def new_token(cls) -> int:
+        return next(cls._tokens)
+
+
+class VecEnv(VectorEnv[Any, Any, Any]):
+    """A Gymnasium vector environment (next-step autoreset) whose lanes can also be driven one by one.
+
+    `begin` and `advance` never reset behind the caller's back, which is how the data managers decide when
+    an episode starts.
+    """
+
+    source: Any = None  # the id, recipe or factory that can make more of these, if there is one
+
+    def __init__(self, num_envs: int, traits: Traits, leases: Sequence[Lease]) -> None:
+        self.num_envs = num_envs
+        self.traits = traits
+        self.single_observation_space = traits.observation_space
+        self.single_action_space = traits.action_space
+        self.observation_space = batch_space(traits.observation_space, num_envs)
+        self.action_space = batch_space(traits.action_space, num_envs)
+        self.metadata = {**traits.metadata, "autoreset_mode": AutoresetMode.NEXT_STEP}
+        self.render_mode = traits.render_mode
+        self.leases = leases
+        self._token = Lease.new_token()
+        self._ended: list[int] = []
+
+    def begin(self, origins: Mapping[int, Origin]) -> Iterable[tuple[int, Start]]:
+        """Start an episode in the given lanes. A lane that can't start before the next step is left out."""
+        raise NotImplementedError
+
+    def advance(self, lanes: Sequence[int], actions: Any) -> Iterable[Outcome]:
+        """Step each of `lanes` with `actions[lane]`. Copy an outcome before asking for the next."""
+        raise NotImplementedError
+
+    def call_first(self, method: str, *args: Any) -> Any:
+        """Call a method of the first environment."""
+        raise NotImplementedError
+
+    def get_images(self) -> list[Array | None]:
+        """One RGB frame for each environment."""
+        raise NotImplementedError
+
+    def is_held_by(self, token: int) -> bool:
+        return all(lease.holder == token for lease in self.leases)
+
+    def claim(self, token: int) -> None:
+        for lease in self.leases:
+            lease.holder = token
+
+    def reset(
+        self, *, seed: int | Sequence[int | None] | None = None, options: dict[str, Any] | None = None
+    ) -> tuple[Any, Info]:
+        if options:
+            raise ValueError("reset options are not passed on: set them with a wrapper on each environment")
+        self.claim(self._token)
+        self._ended = []
+        lanes = range(self.num_envs)
+        if not isinstance(seed, Sequence):
+            seed = [None if seed is None else int(seed) + lane for lane in lanes]
+        starts = dict(self.begin(dict(zip(lanes, seed, strict=True))))
+        obs, _, _, _, infos = self._batch([(starts[i].obs, 0.0, False, False, starts[i].info) for i in lanes])
+        return obs, infos
+
+    def step(self, actions: Any) -> tuple[Any, Any, Any, Any, Info]:
+        running = [lane for lane in range(self.num_envs) if lane not in self._ended]
+        outcomes = dict(zip(running, self.advance(running, list(iterate(self.action_space, actions))), strict=True))
+        for lane, start in self.begin(dict.fromkeys(self._ended)):
+            outcomes[lane] = (start.obs, 0.0, False, False, start.info)
+        batch = self._batch([outcomes[lane] for lane in range(self.num_envs)])
+        self._ended = np.flatnonzero(batch[2] | batch[3]).tolist()
+        return batch
+
+    def render(self) -> tuple[Any, ...]:
+        return tuple(self.get_images())
+
+    def _batch(self, outcomes: list[Outcome]) -> tuple[Any, Array, Array, Array, Info]:
+        observations, rewards, terminated, truncated, lane_infos = zip(*outcomes, strict=True)
+        space = self.single_observation_space
+        infos: Info = {}
+        for lane, info in enumerate(lane_infos):
+            infos = self._add_info(infos, info, lane)
+        obs = concatenate(space, observations, create_empty_array(space, self.num_envs))
+        return obs, np.array(rewards, float), np.array(terminated, bool), np.array(truncated, bool), infos

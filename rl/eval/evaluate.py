@@ -1,0 +1,171 @@
+"""Plays whole episodes with a policy and reports their returns."""
+
+import contextlib
+import inspect
+import json
+import math
+from collections.abc import Callable, Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from rl._files import atomic_file
+from rl._machine import Device, resolve_device
+from rl._settings import Natural, checked
+from rl._spaces import space_tree
+from rl._support import require
+from rl._text import PathLike
+from rl._tree import Batch, Tree, leaves, tree_map
+from rl.data.collector import Collector
+from rl.data.episodes import snapshot
+from rl.envs.ensure import EnvLike, ensure_vec_env
+from rl.envs.vector import VecEnv
+from rl.errors import UsageError
+from rl.nn.policies import Policy
+
+
+def rl_evaluate(
+    env: EnvLike,
+    actor: Callable[..., Any],
+    nepisodes: int,
+    outfile: PathLike | None = None,
+    device: Device = "cpu",
+    save_info: bool = False,
+    *,
+    seed: int | None = None,
+    deterministic: bool = True,
+) -> dict[str, Any] | None:
+    """Play exactly `nepisodes` episodes, and return their lengths and raw returns. 0 episodes returns None.
+
+    `actor` is a module or a function of a batch of observations. It returns the actions, or an object with
+    `.action`, and `.state` if it is recurrent. It gets `deterministic`, `generator` and `action_mask` if it has
+    such parameters. The result has `episode_lengths`, `episode_rewards`, `mean_length` and `mean_reward`;
+    `success_rate` where the environment reports `is_success`; and with `save_info`, `info`, a list of infos for
+    each episode. `outfile` is JSON for `.json`, and otherwise a file that `torch.load` opens.
+    """
+    if checked("nepisodes", nepisodes, Natural) == 0:
+        return None
+    with contextlib.ExitStack() as stack:
+        partial = None if outfile is None else stack.enter_context(atomic_file(outfile))
+        collector = stack.enter_context(playing(env, actor, device, seed, deterministic))
+        result = play(collector, int(nepisodes), collector.env.num_envs, save_info=save_info)
+        if partial is not None:
+            _write(result, partial)
+    return result
+
+
+@contextlib.contextmanager
+def playing(
+    env: EnvLike, actor: Callable[..., Any], device: Device, seed: int | None, deterministic: bool
+) -> Iterator[Collector]:
+    """A collector that acts with `actor`, which is in evaluation mode meanwhile."""
+    require(callable(actor), f"actor must be a module or a function, such as agent.policy, not {type(actor).__name__}")
+    device, seed = resolve_device(device), checked("seed", seed, Natural | None)
+    modes = {module: module.training for module in actor.modules()} if isinstance(actor, nn.Module) else {}
+    vec_env = ensure_vec_env(env)
+    try:
+        if isinstance(actor, Policy):
+            device = actor.device
+            _require_fit(actor, vec_env)
+        for module in modes:
+            module.training = False
+        masks = actor.use_action_masks if isinstance(actor, Policy) else True
+        act_fn = _act_fn(actor, device, seed, deterministic)
+        yield Collector(vec_env, act_fn, device, seed, masks=masks and "action_mask" in _parameters(actor))
+    finally:
+        for module, training in modes.items():
+            module.training = training
+        if vec_env is not env:
+            vec_env.close()
+
+
+def play(
+    collector: Collector, count: int, lanes: int, *, save_info: bool = False, on_frame: Callable[[], None] | None = None
+) -> dict[str, Any]:
+    """Episode i is played by lane i % `lanes`. A fixed quota keeps short episodes from crowding out long ones."""
+    next_episode = {lane: lane for lane in range(min(lanes, count))}
+    finished, infos = {}, [list[dict[str, Any]]() for _ in range(count)]
+    while next_episode:
+        if on_frame and not collector.running[0]:
+            collector.start([0])
+            on_frame()
+        collector.episodes = []
+        step = collector.step(list(next_episode))
+        if on_frame:
+            on_frame()
+        for lane, info in zip(step.lanes, step.infos, strict=True) if save_info else ():
+            infos[next_episode[lane]].append(snapshot(info))
+        for episode in collector.episodes:
+            index = next_episode.pop(episode.lane)
+            finished[index] = episode
+            if index + lanes < count:
+                next_episode[episode.lane] = index + lanes
+    episodes = [finished[index] for index in range(count)]
+    lengths, rewards = [episode.length for episode in episodes], [episode.reward for episode in episodes]
+    result: dict[str, Any] = {"episode_lengths": lengths, "episode_rewards": rewards}
+    result |= {"mean_length": sum(lengths) / count, "mean_reward": math.fsum(rewards) / count}
+    if any("is_success" in episode.info for episode in episodes):
+        result["success_rate"] = sum(float(episode.info.get("is_success", 0)) for episode in episodes) / count
+    return {**result, "info": infos} if save_info else result
+
+
+def _parameters(actor: Callable[..., Any]) -> Mapping[str, inspect.Parameter]:
+    try:
+        return inspect.signature(actor.forward if isinstance(actor, nn.Module) else actor).parameters
+    except ValueError:
+        return {}
+
+
+def _act_fn(actor: Callable[..., Any], device: torch.device, seed: int | None, deterministic: bool) -> Callable[..., Batch]:
+    generator = torch.Generator(device).manual_seed(int(np.random.default_rng(seed).integers(2**63)))
+    parameters = _parameters(actor)
+    offered = {"deterministic": deterministic, "generator": generator}
+    keywords = {name: value for name, value in offered.items() if name in parameters}
+
+    def act(obs: Tree, state: Tree = None, action_mask: Tensor | None = None) -> Batch:
+        inputs = (obs,) if state is None and "state" not in parameters else (obs, state)
+        output = actor(*inputs, **keywords, **({} if action_mask is None else {"action_mask": action_mask}))
+        if isinstance(output, Mapping):
+            return {"action": output["action"], "state": output.get("state")}
+        return {"action": getattr(output, "action", output), "state": getattr(output, "state", None)}
+
+    return act
+
+
+def _require_fit(policy: Policy, env: VecEnv) -> None:
+    own, given = space_tree(policy.observation_space), space_tree(env.single_observation_space)
+    try:
+        fits = all(leaves(tree_map(lambda mine, theirs: mine.shape == theirs.shape, own, given)))
+    except (AttributeError, KeyError, TypeError, ValueError):
+        fits = False
+    if not fits or policy.action_space != env.single_action_space:
+        raise UsageError(
+            f"the policy has the spaces {policy.observation_space} and {policy.action_space}, but the environment has "
+            f"{env.single_observation_space} and {env.single_action_space}: use the environment and preprocessing it trained on"
+        )
+
+
+def _write(result: dict[str, Any], path: Path) -> None:
+    if path.suffix.lower() == ".json":
+        path.write_text(json.dumps(_plain(result, for_json=True), indent=2) + "\n", encoding="utf-8")
+    else:
+        with path.open("wb") as file:
+            torch.save(_plain(result, for_json=False), file)
+
+
+def _plain(value: Any, for_json: bool) -> Any:
+    """`value` in the few types that JSON, or `torch.load` by default, accepts."""
+    if isinstance(value, np.ndarray | np.generic | Tensor):
+        if not for_json and isinstance(value, np.ndarray) and value.dtype.kind in "biuf":
+            return torch.from_numpy(value.copy())
+        value = value.tolist()
+    if isinstance(value, Mapping):
+        return {key if type(key) is int else str(key): _plain(item, for_json) for key, item in value.items()}
+    if isinstance(value, list | tuple | set):
+        return [_plain(item, for_json) for item in value]
+    if isinstance(value, float):
+        return None if for_json and not math.isfinite(value) else float(value)
+    return value if value is None or type(value) in (bool, int) else str(value)

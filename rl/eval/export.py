@@ -1,0 +1,83 @@
+"""Exports a policy, so that it runs without this library."""
+
+import contextlib
+import copy
+import logging
+import warnings
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from rl._files import atomic_file
+from rl._spaces import zeros
+from rl._support import import_extra, require
+from rl._text import PathLike
+from rl._tree import Tree, to_tensors, tree_map
+from rl.nn.policies import Policy
+
+
+def export_policy(policy: Policy, outfile: PathLike) -> None:
+    """Write the deterministic policy for `torch.export.load` (`.pt2`), or as ONNX (`.onnx`).
+
+    The inputs are a batch of raw observations, then `state` if the policy is recurrent, then `action_mask` if it
+    trained with masks. The output is `action`, and for a recurrent policy also `next_state`.
+    """
+    suffix = Path(outfile).suffix.lower()
+    require(suffix in (".pt2", ".onnx"), f"{outfile} must end in .pt2 (torch.export) or .onnx")
+    if suffix == ".onnx":
+        import_extra("onnxscript", "onnx")
+    policy = copy.deepcopy(policy).cpu().eval().requires_grad_(False)
+    for parameter in policy.parameters():
+        parameter.data = parameter.data.clone(memory_format=torch.contiguous_format)  # out of the optimiser's vector
+    # With an example batch of 1, the batch size would be fixed.
+    inputs = {"obs": to_tensors(zeros(policy.observation_space, 2))}
+    if policy.state_shape:
+        inputs["state"] = torch.zeros(2, *policy.state_shape)
+    if policy.was_masked:
+        inputs["action_mask"] = torch.ones(2, policy.actions.size, dtype=torch.bool)
+    batch = torch.export.Dim("batch")
+    example = tuple(inputs.values())
+    shapes = (tree_map(lambda _: {0: batch}, example),)
+    with atomic_file(outfile) as partial, _quiet():
+        program = torch.export.export(_Exported(policy, list(inputs)), example, dynamic_shapes=shapes)
+        if suffix == ".pt2":
+            with partial.open("wb") as file:
+                torch.export.save(program, file)
+        else:
+            names = [name for key, tree in inputs.items() for name in _leaf_names(key, tree)]
+            outputs = ["action", "next_state"] if policy.state_shape else ["action"]
+            torch.onnx.export(program, (), partial, input_names=names, output_names=outputs, external_data=False, verbose=False)
+
+
+class _Exported(nn.Module):
+    def __init__(self, policy: Policy, names: list[str]) -> None:
+        super().__init__()
+        self.policy, self.names = policy, names
+
+    def forward(self, *inputs: Tree) -> Tensor | tuple[Tensor, Tensor]:
+        action, state = self.policy(**dict(zip(self.names, inputs, strict=True)))
+        return action if state is None else (action, state)  # type: ignore[no-any-return]
+
+
+def _leaf_names(name: str, tree: Any) -> list[str]:
+    if isinstance(tree, Tensor):
+        return [name]
+    branches = tree.items() if isinstance(tree, dict) else enumerate(tree)
+    return [leaf for key, branch in branches for leaf in _leaf_names(f"{name}.{key}", branch)]
+
+
+@contextlib.contextmanager
+def _quiet() -> Iterator[None]:
+    """The exporters warn of their own deprecations, and of torchvision, which no policy here uses."""
+    logger = logging.getLogger("torch.onnx")
+    level = logger.level
+    logger.setLevel(logging.ERROR)
+    try:
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore", FutureWarning)
+            yield
+    finally:
+        logger.setLevel(level)

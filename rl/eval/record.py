@@ -1,0 +1,127 @@
+"""Records episodes to a video, frame by frame."""
+
+import contextlib
+import shutil
+import subprocess
+import tempfile
+from collections.abc import Callable
+from pathlib import Path
+from typing import IO, Any
+
+import numpy as np
+
+from rl._files import atomic_file
+from rl._machine import Device
+from rl._settings import Natural, Positive, checked
+from rl._support import require
+from rl._text import PathLike
+from rl._tree import Array
+from rl.envs.ensure import EnvLike
+from rl.errors import UsageError
+from rl.eval.evaluate import play, playing
+
+FORMATS = ".mp4", ".gif", ".mkv", ".mov", ".avi"
+CANT_RENDER = (
+    "the environment gives no frames: make it with render_mode='rgb_array', and have its render() return "
+    "an array of shape (height, width, 3)"
+)
+
+
+def rl_record(
+    env: EnvLike,
+    actor: Callable[..., Any],
+    nepisodes: int,
+    outfile: PathLike,
+    device: Device = "cpu",
+    fps: float = 30,
+    *,
+    seed: int | None = None,
+    deterministic: bool = True,
+) -> dict[str, Any] | None:
+    """Record `nepisodes` episodes, one after the other, and return the statistics of `rl_evaluate`.
+
+    The video is H.264, or a GIF by its suffix. 0 episodes returns None and writes nothing.
+    """
+    if checked("nepisodes", nepisodes, Natural) == 0:
+        return None
+    require(Path(outfile).suffix.lower() in FORMATS, f"{outfile} is not a video's name: end it in {', '.join(FORMATS)}")
+    with (
+        playing(env, actor, device, seed, deterministic) as collector,
+        atomic_file(outfile) as partial,
+        contextlib.closing(VideoWriter(partial, checked("fps", fps, Positive))) as video,
+    ):
+        require(collector.env.render_mode, CANT_RENDER)
+
+        def add_frame() -> None:
+            try:
+                video.write(collector.env.get_images()[0])
+            except NotImplementedError:
+                raise UsageError(CANT_RENDER) from None
+
+        result = play(collector, int(nepisodes), 1, on_frame=add_frame)
+        video.finish()
+    return result
+
+
+def find_ffmpeg() -> str:
+    import imageio_ffmpeg
+
+    return shutil.which("ffmpeg") or str(imageio_ffmpeg.get_ffmpeg_exe())
+
+
+class VideoWriter:
+    def __init__(self, path: Path, fps: float) -> None:
+        self._path, self._fps = path, fps
+        self._process: subprocess.Popen[bytes] | None = None
+        self._log: IO[bytes] = tempfile.TemporaryFile()  # noqa: SIM115  (a pipe could fill up and block ffmpeg)
+        self._shape: tuple[int, ...] = ()
+
+    def write(self, frame: Any) -> None:
+        pixels = _as_rgb(frame)
+        if self._process is None:
+            self._shape, self._process = pixels.shape, self._start(*pixels.shape[:2])
+        require(pixels.shape == self._shape, f"frames must keep one size, but {self._shape} became {pixels.shape}")
+        assert self._process.stdin is not None
+        try:
+            self._process.stdin.write(pixels.data)
+        except OSError:
+            self.finish()
+            raise OSError("ffmpeg stopped reading frames") from None
+
+    def finish(self) -> None:
+        assert self._process is not None and self._process.stdin is not None
+        with contextlib.suppress(OSError):
+            self._process.stdin.close()
+        if self._process.wait() != 0 or not self._path.stat().st_size:
+            self._log.seek(0)
+            reason = " ".join(self._log.read().decode(errors="replace").split())[-500:]
+            raise OSError(f"ffmpeg wrote no video (exit status {self._process.returncode}): {reason}")
+
+    def close(self) -> None:
+        if self._process is not None:
+            self._process.kill()
+            with contextlib.suppress(OSError), self._process:
+                pass  # leaving the block closes the pipe and reaps the process
+        self._log.close()
+
+    def _start(self, height: int, width: int) -> subprocess.Popen[bytes]:
+        source = ["-f", "rawvideo", "-pix_fmt", "rgb24", "-s", f"{width}x{height}", "-r", f"{self._fps:g}", "-i", "-"]
+        if self._path.suffix.lower() == ".gif":
+            # A palette for each frame, since one for the whole clip would keep every frame in memory.
+            codec = ["-vf", "split[a][b];[a]palettegen=stats_mode=single[p];[b][p]paletteuse=new=1"]
+        else:
+            codec = ["-vf", "pad=ceil(iw/2)*2:ceil(ih/2)*2", "-c:v", "libx264", "-pix_fmt", "yuv420p"]
+        command = [find_ffmpeg(), "-y", "-loglevel", "error", *source, *codec, f"file:{self._path}"]
+        # In a session of its own, so that Ctrl-C reaches the trainer alone.
+        return subprocess.Popen(command, stdin=subprocess.PIPE, stdout=self._log, stderr=self._log, start_new_session=True)
+
+
+def _as_rgb(frame: Any) -> Array:
+    pixels = np.asarray(frame)
+    if pixels.ndim == 2:
+        pixels = pixels[..., None]
+    require(pixels.ndim == 3 and pixels.shape[2] in (1, 3, 4) and pixels.dtype.kind in "biuf", CANT_RENDER)
+    if pixels.dtype != np.uint8:
+        scale = 255 if pixels.dtype.kind in "bf" and pixels.max() <= 1 else 1
+        pixels = np.clip(np.round(pixels.astype(np.float32) * scale), 0, 255).astype(np.uint8)
+    return np.ascontiguousarray(np.broadcast_to(pixels[..., :3], (*pixels.shape[:2], 3)))

@@ -1,0 +1,119 @@
+"""Builds the networks of an agent from its settings and from any parts that the user brings."""
+
+import copy
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Literal
+
+import torch
+from torch import Tensor, nn
+
+from rl._settings import Count, Settings
+from rl._spaces import Space, zeros
+from rl._support import require
+from rl._tree import Tree, to_tensors
+from rl.nn.encoders import CustomEncoder, default_encoder, has_image
+from rl.nn.linear import init_orthogonal, mlp
+from rl.nn.memory import Memory
+
+
+@dataclass(frozen=True, kw_only=True)
+class NetworkConfig(Settings):
+    hidden: tuple[Count, ...] = (64, 64)
+    """The sizes of the actor's and the critic's hidden layers."""
+    activation: Literal["tanh", "relu", "elu"] = "tanh"
+    """What follows each hidden layer."""
+    layer_norm: bool = False
+    """Put a layer norm before each activation of a dense layer."""
+    share_encoder: bool = True
+    """Let actor and critic use one encoder. Off-policy algorithms then train it on the critic's loss alone."""
+    image_features: Count = 512
+    """The size of the dense layer that ends an image encoder."""
+    bfloat16: bool = False
+    """Run the image encoder's convolutions in bfloat16. Weights stay float32."""
+    norm_obs: bool = False
+    """Standardise observations, other than images, by their running mean and variance."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Networks:
+    """Your own modules, in place of the default ones. Each is optional."""
+
+    encoder: Callable[[Space], nn.Module] | nn.Module | None = None
+    """Maps observations to (batch, features): a module, or a function of the observation space that makes one."""
+    actor: Callable[[int, int], nn.Module] | None = None
+    """Makes the actor's head from its numbers of inputs and outputs. For DQN, this is the Q-network's head."""
+    critic: Callable[[int, int], nn.Module] | None = None
+    """Makes a critic's head likewise. A Q-function's inputs are the features, then the action."""
+
+
+class Tower(nn.Module):
+    """An actor or a critic: its own encoder if none is shared, its memory if it has one, and its head."""
+
+    def __init__(self, encoder: nn.Module | None, memory: Memory | None, head: nn.Module) -> None:
+        super().__init__()
+        self.encoder, self.memory, self.head = encoder, memory, head
+
+    def encode(self, features: Tree) -> Tensor:
+        encoded: Tensor = features if self.encoder is None else self.encoder(features)
+        return encoded
+
+    def forward(self, features: Tree, action: Tensor | None = None) -> Tensor:
+        inputs = self.encode(features)
+        output: Tensor = self.head(inputs if action is None else torch.cat([inputs, action], dim=1))
+        return output
+
+
+class Architecture:
+    def __init__(self, observation_space: Space, action_space: Space, config: NetworkConfig, custom: Networks) -> None:
+        self.observation_space, self.action_space = observation_space, action_space
+        self.config, self.custom = config, custom
+        require(
+            not config.bfloat16 or (has_image(observation_space) and custom.encoder is None),
+            "bfloat16 applies to the built-in image encoder, which this agent doesn't have: turn it off",
+        )
+        probe = self._new_encoder(copy_module=True).cpu().eval()
+        with torch.no_grad():
+            features = probe(to_tensors(zeros(observation_space, 2)))
+        require(
+            isinstance(features, Tensor) and features.ndim == 2 and len(features) == 2,
+            "an encoder must return one tensor of shape (batch, features)",
+        )
+        self.features: int = features.shape[1]
+        self.encoder_learns = any(True for _ in probe.parameters())
+        self.is_shared = config.share_encoder or not self.encoder_learns
+
+    def shared_encoder(self, orthogonal: bool = False) -> nn.Module:
+        """What observations pass through before they reach the towers."""
+        return self._new_encoder(orthogonal) if self.is_shared else nn.Identity()
+
+    def tower(
+        self,
+        role: Literal["actor", "critic"],
+        outputs: int,
+        *,
+        action_inputs: int = 0,
+        memory: tuple[str, int] | None = None,
+        orthogonal_gain: float | None = None,
+    ) -> Tower:
+        config = self.config
+        encoder = None if self.is_shared else self._new_encoder(orthogonal_gain is not None, copy_module=True)
+        inputs = (memory[1] if memory else self.features) + action_inputs
+        if make_head := getattr(self.custom, role):
+            head = make_head(inputs, outputs)
+        else:
+            head = mlp(inputs, config.hidden, outputs, config.activation, config.layer_norm)
+            if orthogonal_gain is not None:
+                init_orthogonal(head, orthogonal_gain)
+        return Tower(encoder, Memory(memory[0], self.features, memory[1]) if memory else None, head)
+
+    def _new_encoder(self, orthogonal: bool = False, copy_module: bool = False) -> nn.Module:
+        space, config, custom = self.observation_space, self.config, self.custom.encoder
+        if isinstance(custom, nn.Module):
+            return CustomEncoder(space, copy.deepcopy(custom) if copy_module else custom)
+        if custom is not None:
+            return CustomEncoder(space, custom(space))
+        encoder = default_encoder(space, config.image_features, config.layer_norm, config.bfloat16)
+        if orthogonal:
+            init_orthogonal(encoder)
+        return encoder

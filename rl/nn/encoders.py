@@ -1,0 +1,138 @@
+"""Turns observation trees into flat features. The encoder follows from the space."""
+
+from typing import Any
+
+import numpy as np
+import torch
+from gymnasium import spaces
+from torch import Tensor, nn
+
+from rl._spaces import Space, choice_counts, space_tree
+from rl._tree import Tree, leaves, tree_map
+from rl.nn.linear import Linear
+
+
+def image_axes(space: Space) -> tuple[int, int] | None:
+    """Where an image's height and width are in its shape, or None if the space is not an image.
+
+    Images are Boxes of shape (H, W), (C, H, W) or (H, W, C), or the last two under a stack axis. They are
+    uint8 and at least 5 pixels a side, or of another type, from 0 to at most 255, and at least 8 a side.
+    """
+    if not isinstance(space, spaces.Box) or not 2 <= len(space.shape) <= 4:
+        return None
+    shape = space.shape
+    channels_last = len(shape) > 2 and shape[-1] < shape[-3]
+    height = len(shape) - (3 if channels_last else 2)
+    side = min(shape[height], shape[height + 1])
+    if space.dtype == np.uint8:
+        return (height, height + 1) if side >= 5 else None
+    return (height, height + 1) if side >= 8 and space.low.min() == 0 and 0 < space.high.max() <= 255 else None
+
+
+def has_image(space: Space) -> bool:
+    return any(image_axes(leaf) for leaf in leaves(space_tree(space)))
+
+
+class Flatten(nn.Module):
+    def forward(self, obs: Tensor) -> Tensor:
+        return obs.float() if obs.ndim == 2 else obs.reshape(obs.shape[0], -1).float()
+
+
+class OneHot(nn.Module):
+    """One-hot codes for Discrete and MultiDiscrete values, side by side."""
+
+    element: Tensor
+    value: Tensor
+
+    def __init__(self, space: Any) -> None:
+        super().__init__()
+        counts = choice_counts(space)
+        values = [int(start) + np.arange(count) for start, count in zip(np.ravel(space.start), counts, strict=True)]
+        self.register_buffer("element", torch.tensor(np.repeat(np.arange(len(counts)), counts)), persistent=False)
+        self.register_buffer("value", torch.tensor(np.concatenate(values)), persistent=False)
+
+    def forward(self, obs: Tensor) -> Tensor:
+        return (obs.reshape(obs.shape[0], -1).long()[:, self.element] == self.value).float()
+
+
+class ImageEncoder(nn.Module):
+    """The convolutions of Mnih et al. (2015), or two small ones below 36 pixels, then a dense layer."""
+
+    def __init__(self, space: Any, features: int, layer_norm: bool, bfloat16: bool) -> None:
+        super().__init__()
+        axes = image_axes(space)
+        assert axes is not None
+        height, width = space.shape[axes[0]], space.shape[axes[1]]
+        # Any image is (planes, pixels, channels), with planes or channels of 1 where it has no such axis.
+        self.layout = int(np.prod(space.shape[: axes[0]])), height, width, int(np.prod(space.shape[axes[1] + 1 :]))
+        self.scale = 1 / max(float(space.high.max()), 1.0)
+        self.dtype = torch.bfloat16 if bfloat16 else torch.float32
+        plan = [(32, 8, 4, 0), (64, 4, 2, 0), (64, 3, 1, 0)]
+        if min(height, width) < 36:
+            plan = [(16, 3, 1, 1), (32, 3, 2 if min(height, width) > 10 else 1, 1)]
+        channels = self.layout[0] * self.layout[3]
+        self.convolutions = nn.ModuleList()
+        for outputs, kernel, stride, padding in plan:
+            convolution = nn.Conv2d(channels, outputs, kernel, stride, padding)
+            convolution.weight.data = convolution.weight.data.contiguous(memory_format=torch.channels_last)
+            self.convolutions.append(convolution)
+            height, width = [(side + 2 * padding - kernel) // stride + 1 for side in (height, width)]
+            channels = outputs
+        norm = [nn.LayerNorm(features)] * layer_norm
+        self.dense = nn.Sequential(Linear(channels * height * width, features), *norm, nn.ReLU())
+
+    def forward(self, obs: Tensor) -> Tensor:
+        planes, height, width, channels = self.layout
+        dtype = torch.float32 if torch.compiler.is_exporting() else self.dtype
+        # Channels go last while still uint8. Stacking does that several times faster than a permuted copy.
+        pixels = torch.stack(obs.reshape(-1, planes, height * width * channels).unbind(1), dim=-1)
+        hidden = pixels.view(-1, height, width, channels * planes).to(dtype).permute(0, 3, 1, 2)
+        layer: Any
+        for index, layer in enumerate(self.convolutions):
+            weight = layer.weight * self.scale if index == 0 else layer.weight  # cheaper than scaling the pixels
+            hidden = torch.conv2d(hidden, weight.to(dtype), layer.bias.to(dtype), layer.stride, layer.padding).relu_()
+        features: Tensor = self.dense(hidden.permute(0, 2, 3, 1).flatten(1).float())
+        return features
+
+
+class TreeEncoder(nn.Module):
+    """Encodes each leaf and joins the features."""
+
+    def __init__(self, structure: Tree, encoders: list[nn.Module]) -> None:
+        super().__init__()
+        self.structure = structure
+        self.parts = nn.ModuleList(encoders)
+
+    def forward(self, obs: Tree) -> Tensor:
+        parts = zip(self.parts, leaves(obs, self.structure), strict=True)
+        return torch.cat([encoder(leaf) for encoder, leaf in parts], dim=1)
+
+
+class CustomEncoder(nn.Module):
+    """Hands a user's encoder float32 leaves in the space's own shapes: images from 0 to 1, choices one-hot."""
+
+    def __init__(self, space: Space, encoder: nn.Module) -> None:
+        super().__init__()
+        self.structure = space_tree(space)
+        self.scales = [1 / max(float(leaf.high.max()), 1.0) if image_axes(leaf) else 1 for leaf in leaves(self.structure)]
+        self.one_hots = nn.ModuleList(_one_hot_or(leaf, nn.Identity()) for leaf in leaves(self.structure))
+        self.encoder = encoder
+
+    def forward(self, obs: Tree) -> Tensor:
+        steps = zip(self.one_hots, self.scales, leaves(obs, self.structure), strict=True)
+        floats = (one_hot(leaf).float() * scale for one_hot, scale, leaf in steps)
+        features: Tensor = self.encoder(tree_map(lambda _: next(floats), self.structure))
+        return features
+
+
+def default_encoder(space: Space, image_features: int, layer_norm: bool, bfloat16: bool) -> nn.Module:
+    structure = space_tree(space)
+    encoders = [
+        ImageEncoder(leaf, image_features, layer_norm, bfloat16) if image_axes(leaf) else _one_hot_or(leaf, Flatten())
+        for leaf in leaves(structure)
+    ]
+    return encoders[0] if structure is space else TreeEncoder(structure, encoders)
+
+
+def _one_hot_or(space: Space, other: nn.Module) -> nn.Module:
+    return OneHot(space) if isinstance(space, spaces.Discrete | spaces.MultiDiscrete) else other

@@ -1,0 +1,65 @@
+"""Running statistics for observations and returns."""
+
+import torch
+from gymnasium import spaces
+from torch import Tensor, nn
+
+from rl._spaces import Space, space_tree
+from rl._tree import Tree, leaves, tree_map
+from rl.nn.encoders import image_axes
+from rl.nn.peers import ALONE, Peers
+
+CLIP = 10.0
+
+
+class RunningNorm(nn.Module):
+    """Standardises by the mean and variance of all that `update` has seen. Calling it changes nothing."""
+
+    count: Tensor
+    mean: Tensor
+    var: Tensor
+
+    def __init__(self, shape: tuple[int, ...] = ()) -> None:
+        super().__init__()
+        self.register_buffer("count", torch.zeros((), dtype=torch.float64))
+        self.register_buffer("mean", torch.zeros(shape, dtype=torch.float64))
+        self.register_buffer("var", torch.ones(shape, dtype=torch.float64))
+
+    @property
+    def std(self) -> Tensor:
+        return (self.var + 1e-8).sqrt()
+
+    def update(self, rows: Tensor, peers: Peers = ALONE) -> None:
+        # Chan et al.'s rule for joining the moments of two samples.
+        count, mean, var = peers.moments(rows.to(self.mean.dtype))
+        self.count += count
+        share, shift = count / self.count, mean - self.mean
+        self.var.copy_((1 - share) * self.var + share * var + share * (1 - share) * shift.square())
+        self.mean += share * shift
+
+    def forward(self, rows: Tensor) -> Tensor:
+        return ((rows.to(self.mean.dtype) - self.mean) / self.std).float().clamp_(-CLIP, CLIP)
+
+
+class ObservationNorm(nn.Module):
+    """A `RunningNorm` for each Box in the observation that is not an image, if `enabled`."""
+
+    def __init__(self, space: Space, enabled: bool) -> None:
+        super().__init__()
+        self.structure = space_tree(space)
+        self.parts = nn.ModuleList(
+            RunningNorm(leaf.shape) if enabled and isinstance(leaf, spaces.Box) and not image_axes(leaf) else nn.Identity()
+            for leaf in leaves(self.structure)
+        )
+        self.enabled = any(isinstance(part, RunningNorm) for part in self.parts)
+
+    def update(self, obs: Tree, peers: Peers = ALONE) -> None:
+        for part, leaf in zip(self.parts, leaves(obs, self.structure), strict=True):
+            if isinstance(part, RunningNorm):
+                part.update(leaf, peers)
+
+    def forward(self, obs: Tree) -> Tree:
+        if not self.enabled:
+            return obs
+        parts = iter(self.parts)
+        return tree_map(lambda _, leaf: next(parts)(leaf), self.structure, obs)

@@ -1,0 +1,50 @@
+"""Agreement between the ranks of a data-parallel job. In one process, all of it does nothing."""
+
+from dataclasses import dataclass
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from rl._support import require
+
+
+@dataclass(frozen=True)
+class Peers:
+    rank: int = 0
+    size: int = 1
+
+    @classmethod
+    def of_process_group(cls) -> "Peers":
+        require(
+            dist.is_available() and dist.is_initialized(),
+            "distributed=True needs a process group: call torch.distributed.init_process_group first",
+        )
+        return cls(dist.get_rank(), dist.get_world_size())
+
+    def sum(self, tensor: Tensor) -> Tensor:
+        """The sum over the ranks. May overwrite `tensor`."""
+        if self.size == 1:
+            return tensor
+        shared = tensor.cuda() if dist.get_backend() == "nccl" else tensor
+        dist.all_reduce(shared)
+        return shared.to(tensor.device)
+
+    def mean(self, value: float) -> float:
+        return value if self.size == 1 else float(self.sum(torch.tensor(value, dtype=torch.float64))) / self.size
+
+    def any(self, flag: bool) -> bool:
+        return self.mean(float(flag)) > 0
+
+    def from_first(self, tensor: Tensor) -> Tensor:
+        """Rank 0's value of `tensor`."""
+        return self.sum(tensor.contiguous().clone() if self.rank == 0 else tensor.new_zeros(tensor.shape))
+
+    def moments(self, rows: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        """The count, mean and variance of all ranks' rows."""
+        count = self.sum(rows.new_tensor(len(rows)))
+        mean = self.sum(rows.sum(0)) / count
+        return count, mean, self.sum((rows - mean).square().sum(0)) / count
+
+
+ALONE = Peers()

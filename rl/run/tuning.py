@@ -1,0 +1,38 @@
+"""Process-wide settings that make training faster. The command applies them; the library only offers them."""
+
+import ctypes
+import os
+import platform
+
+import torch
+
+from rl._settings import Count, checked
+from rl.algos.agent import Agent
+from rl.nn.encoders import has_image
+
+M_TRIM_THRESHOLD, M_MMAP_THRESHOLD = -1, -3  # glibc's names for mallopt
+# Multiplications in a batch's largest layer, for each thread. With fewer, threads mostly wait for each other.
+WORK_PER_THREAD = 8_000_000
+
+
+def available_cores() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+def best_threads(agent: Agent, cores: int | None = None) -> int:  # type: ignore[type-arg]
+    """How many of `cores` threads suit this agent. A fixed rule, since an exact resume needs the same count."""
+    config, cores = agent.config, cores or available_cores()
+    if agent.device.type != "cpu":
+        return 1
+    work = getattr(config, "batch_size", 1) * max(config.hidden, default=1) ** 2
+    wanted = 8 if has_image(agent.policy.observation_space) else work // WORK_PER_THREAD
+    return max(min(wanted, cores), 1)
+
+
+def tune_process(threads: int) -> None:
+    """Set torch's thread count, and stop glibc from handing back memory that the next update needs again."""
+    torch.set_num_threads(checked("threads", threads, Count))
+    if platform.libc_ver()[0] == "glibc":
+        libc = ctypes.CDLL(None)
+        libc.mallopt(M_MMAP_THRESHOLD, 32 * 2**20)  # the largest that it takes
+        libc.mallopt(M_TRIM_THRESHOLD, 512 * 2**20)
