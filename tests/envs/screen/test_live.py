@@ -3,6 +3,9 @@
 import contextlib
 import dataclasses
 import os
+import signal
+import subprocess
+import sys
 import time
 
 import pytest
@@ -14,7 +17,7 @@ from rl.envs.screen import ScreenEnv
 from rl.envs.screen.frames import FrameSource
 from rl.envs.screen.profile_file import load_profile
 from rl.errors import EnvError, UsageError
-from tests.envs.screen.support import game_of, has_ended, keys_down, needs_desktop, wait_until
+from tests.envs.screen.support import edited_profile, game_of, has_ended, keys_down, needs_desktop, wait_until
 
 pytestmark = [*needs_desktop, pytest.mark.usefixtures("desktop")]
 
@@ -70,6 +73,39 @@ def test_play_goes_on_after_the_host_is_killed_and_started_again():
         host.terminate()
         assert host.wait(60) == 0
         assert not keys_down() and has_ended(game)
+
+
+def test_play_goes_on_after_the_game_is_killed_or_frozen(tmp_path):
+    impatient = edited_profile(
+        tmp_path, ('when = "loading", seconds = 10', 'when = "boss_name", seconds = 1')
+    )
+    with running_host(PROFILE) as (host, url), ScreenEnv(PROFILE, host=url) as env:
+        hold_left(env)
+        killed = game_of(host)
+        killed.kill()
+        assert finish(env, lambda _: LEFT)["outcome"] == "interrupted"
+        assert not keys_down()
+        hold_left(env)
+        frozen = game_of(host)
+        frozen.send_signal(signal.SIGSTOP)
+        with ScreenEnv(impatient, host=url) as second:
+            assert second.reset()[1]["readings"]["boss"] == 1
+        assert has_ended(frozen) and game_of(host) not in (killed, frozen)
+
+
+def test_keys_come_up_after_the_client_is_killed():
+    code = (
+        "import sys; from rl.envs.screen import ScreenEnv; env = ScreenEnv(sys.argv[1], host=sys.argv[2])\n"
+        f"while env.reset():\n  while 'outcome' not in env.step({LEFT})[4]: pass"
+    )
+    with running_host(PROFILE) as (host, url):
+        with subprocess.Popen([sys.executable, "-c", code, PROFILE, url]) as client:
+            try:
+                wait_until(lambda: keys_down() == {"a"})
+            finally:
+                client.kill()
+        wait_until(lambda: not keys_down())
+        assert host.poll() is None and not has_ended(game_of(host))
 
 
 def test_the_real_server_refuses_bad_requests():
