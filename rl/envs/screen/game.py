@@ -6,7 +6,8 @@ import sys
 from collections.abc import Callable
 
 from rl._support import require
-from rl.envs.screen.guard import end_group, own_group
+from rl.envs.screen._guard_process import end_group
+from rl.envs.screen.guard import own_group
 from rl.envs.screen.profile import Game
 from rl.envs.screen.window import Window
 from rl.errors import UsageError

@@ -1,10 +1,9 @@
 """Real key events, by the names that profiles use."""
 
 import string
-import sys
-from typing import Any
 
 from rl._support import import_extra
+from rl.envs.screen._guard_process import key_code
 from rl.errors import UsageError
 
 _NAMED = (
@@ -26,15 +25,7 @@ class Keyboard:
         self._controller = self._pynput.Controller()
 
     def press(self, key: str) -> None:
-        self._controller.press(self._code(key))
+        self._controller.press(key_code(self._pynput, key))
 
     def release(self, key: str) -> None:
-        self._controller.release(self._code(key))
-
-    def _code(self, key: str) -> Any:
-        if key in _NAMED:
-            return self._pynput.Key[key]
-        # On X11 pynput sends characters as synthetic events, which games never see as held.
-        if sys.platform == "linux":
-            return self._pynput.KeyCode.from_vk(ord(key))
-        return self._pynput.KeyCode.from_char(key)
+        self._controller.release(key_code(self._pynput, key))
