@@ -1,0 +1,26 @@
+"""plain-rl: reinforcement learning in pure PyTorch, for people who want to own the loop."""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from rl._settings import LinearSchedule
+    from rl.eval import rl_evaluate, rl_record
+    from rl.run import load, load_policy, preset, save, train
+
+__all__ = ["LinearSchedule", "load", "load_policy", "preset", "rl_evaluate", "rl_record", "save", "train"]
+
+_HOMES = {"LinearSchedule": "rl._settings", "rl_evaluate": "rl.eval", "rl_record": "rl.eval"}
+
+
+def __getattr__(name: str) -> Any:
+    # On first use, so that importing one algorithm doesn't load every layer above it.
+    if name in __all__:
+        return getattr(importlib.import_module(_HOMES.get(name, "rl.run")), name)
+    if name in ("algos", "data", "envs", "errors", "eval", "nn", "run"):
+        return importlib.import_module(f"rl.{name}")
+    raise AttributeError(f"module 'rl' has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *__all__})

@@ -137,12 +137,7 @@ class CsvLog:
     """
 
     def __init__(
-        self,
-        path: PathLike,
-        *,
-        columns: Iterable[str] = (),
-        comment: str | None = None,
-        keep: int | None = None,
+        self, path: PathLike, *, columns: Iterable[str] = (), comment: str | None = None, keep: int | None = None
     ) -> None:
         if keep is not None and keep < 0:
             raise UsageError(f"keep is a number of rows, so it must be 0 or more, not {keep}")

@@ -2,7 +2,6 @@
 
 import ast
 import dataclasses
-import functools
 import inspect
 import itertools
 import math
@@ -91,7 +90,6 @@ def field_docs(settings: type[Settings]) -> dict[str, str]:
     return docs
 
 
-@functools.cache
 def _annotations(settings: type) -> dict[str, Any]:
     hints = get_type_hints(settings, include_extras=True)
     return {field.name: hints[field.name] for field in dataclasses.fields(settings)}

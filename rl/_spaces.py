@@ -19,7 +19,7 @@ def space_tree(space: Space) -> Tree:
         return {key: space_tree(space[key]) for key in sorted(space)}
     if isinstance(space, spaces.Tuple) and space.spaces:
         return tuple(space_tree(part) for part in space.spaces)
-    if isinstance(space, ARRAY_SPACES) and 0 not in space.shape:
+    if isinstance(space, ARRAY_SPACES) and 0 not in (space.shape or ()):
         return space
     raise UsageError(
         f"observations of type {type(space).__name__} ({space}) are not supported: wrap the environment to "
@@ -61,7 +61,7 @@ def choice_counts(space: Space) -> Array:
 def require_action_space(space: Space) -> None:
     is_boolean_box = isinstance(space, spaces.Box) and space.dtype == np.bool_
     require(
-        isinstance(space, ARRAY_SPACES) and 0 not in space.shape and not is_boolean_box,
+        isinstance(space, ARRAY_SPACES) and 0 not in (space.shape or ()) and not is_boolean_box,
         f"actions of type {type(space).__name__} ({space}) are not supported: wrap the environment to take "
         "Discrete, MultiDiscrete, MultiBinary or numeric Box actions",
     )

@@ -19,11 +19,11 @@ from rl._support import require
 from rl.data.episodes import Episode
 from rl.data.manager import DataManager
 from rl.envs.ensure import EnvLike, ensure_vec_env, is_source
+from rl.errors import DivergenceError
 from rl.nn.architecture import Architecture, NetworkConfig, Networks
 from rl.nn.optimizer import Adam
 from rl.nn.peers import ALONE, Peers
 from rl.nn.policies import Policy
-from rl.errors import DivergenceError
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -76,7 +76,9 @@ class Agent(Generic[ConfigT, PolicyT]):
         require(isinstance(config, self.config_class), f"{type(self).__name__} takes a {self.config_class.__name__}")
         assert config is not None
         self.config: ConfigT = config
-        self.seed: int = checked("seed", int(np.random.default_rng().integers(2**31)) if seed is None else seed, Natural)
+        self.seed: int = checked(
+            "seed", int(np.random.default_rng().integers(2**31)) if seed is None else seed, Natural
+        )
         self.device = resolve_device(device)
         self.networks: Networks = checked("networks", networks or Networks(), Networks)
         self.peers = Peers.of_process_group() if distributed else ALONE
@@ -89,7 +91,9 @@ class Agent(Generic[ConfigT, PolicyT]):
             self.check_spaces(self.env.single_observation_space, self.env.single_action_space)
             with torch.random.fork_rng(devices=[]):  # modules draw their first weights from the global generator
                 torch.default_generator.manual_seed(weight_seed)
-                architecture = Architecture(self.env.single_observation_space, self.env.single_action_space, config, self.networks)
+                architecture = Architecture(
+                    self.env.single_observation_space, self.env.single_action_space, config, self.networks
+                )
                 self.policy: PolicyT = self.place(self.make_policy(architecture, config))
                 self.build(architecture)
             self.data = self.make_data(self._data_seed)
@@ -143,7 +147,7 @@ class Agent(Generic[ConfigT, PolicyT]):
         return setting(self.steps) if callable(setting) else setting
 
     def place(self, network: Network) -> Network:
-        return (network.float() if self.device.type == "mps" else network).to(self.device)  # MPS has no float64
+        return place(network, self.device)
 
     def make_optimizer(self, parameters: Iterable[Tensor], eps: float = 1e-8) -> Adam:
         def lr() -> float:
@@ -161,7 +165,9 @@ class Agent(Generic[ConfigT, PolicyT]):
         metrics = {name: _mean(values) for name, values in records.items()}
         for name, value in metrics.items():
             if not math.isfinite(value):
-                raise DivergenceError(f"{name} is {value} at step {self.steps}: lower lr, or scale the observations and rewards")
+                raise DivergenceError(
+                    f"{name} is {value} at step {self.steps}: lower lr, or scale the observations and rewards"
+                )
         return {**metrics, **extra, "lr": self.current(self.config.lr)}
 
     def set_env(self, env: EnvLike, *, keep_optimizers: bool = True, keep_buffer: bool = True) -> None:
@@ -177,7 +183,9 @@ class Agent(Generic[ConfigT, PolicyT]):
             self.env = old_env
             raise
         self.data = data
-        self.config = dataclasses.replace(self.config, num_envs=new.num_envs, workers=self.config.workers if new.source else 0)
+        self.config = dataclasses.replace(
+            self.config, num_envs=new.num_envs, workers=self.config.workers if new.source else 0
+        )
         for part in vars(self).values():
             if isinstance(part, Adam) and not keep_optimizers:
                 part.reset()
@@ -214,7 +222,9 @@ class Agent(Generic[ConfigT, PolicyT]):
     def check_spaces(cls, observation_space: Space, action_space: Space) -> None:
         space_tree(observation_space)
         require_action_space(action_space)
-        others = "ppo or a2c" + {spaces.Box: ", or sac, td3 or ddpg", spaces.Discrete: ", or sac or dqn"}.get(type(action_space), "")
+        others = "ppo or a2c" + {spaces.Box: ", or sac, td3 or ddpg", spaces.Discrete: ", or sac or dqn"}.get(
+            type(action_space), ""
+        )
         require(
             isinstance(action_space, cls.action_spaces),
             f"{cls.__name__} needs {' or '.join(kind.__name__ for kind in cls.action_spaces)} actions, "
@@ -223,13 +233,20 @@ class Agent(Generic[ConfigT, PolicyT]):
 
     def require_same_spaces(self, observation_space: Space, action_space: Space) -> None:
         require(
-            space_tree(observation_space) == space_tree(self.policy.observation_space) and action_space == self.policy.action_space,
+            space_tree(observation_space) == space_tree(self.policy.observation_space)
+            and action_space == self.policy.action_space,
             f"the agent has the spaces {self.policy.observation_space} and {self.policy.action_space}, "
             f"but this environment has {observation_space} and {action_space}: they must be the same",
         )
 
 
+def place(network: Network, device: torch.device) -> Network:
+    return (network.float() if device.type == "mps" else network).to(device)  # MPS has no float64
+
+
 def _mean(values: list[Tensor]) -> float:
     if len(values) == 1:
         return (values[0] if values[0].ndim == 0 else values[0].mean()).item()
-    return (torch.stack(values) if values[0].ndim == 0 else torch.cat([value.flatten() for value in values])).mean().item()
+    return (
+        (torch.stack(values) if values[0].ndim == 0 else torch.cat([value.flatten() for value in values])).mean().item()
+    )

@@ -83,7 +83,7 @@ class DiscreteSAC(OffPolicyAgent[DiscreteSACConfig, CategoricalPolicy]):
         with torch.no_grad():
             q = self.critics(features).amin(0)
         policy = self.policy.distribution(features)
-        loss, entropy = -soft_value(policy, q, self.log_temperature.detach().exp()).mean(), policy.entropy().mean()
+        loss, entropy = (-soft_value(policy, q, self.log_temperature.detach().exp()).mean(), policy.entropy().mean())
         self.record(actor_loss=loss, entropy=entropy)
         if self.config.learn_temperature:
             return loss + temperature_loss(self.log_temperature, entropy, self.target_entropy)

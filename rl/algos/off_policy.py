@@ -75,7 +75,9 @@ class OffPolicyAgent(Agent[ConfigT, PolicyT]):
     def make_data(self, seed: int) -> ReplayBufferDataManager:
         config, count = self.config, self.env.num_envs
         require(config.buffer_size >= count, f"buffer_size must be at least the number of environments ({count})")
-        require(config.update_period or self.peers.size == 1, "ranks must make equal numbers of updates: set update_period")
+        require(
+            config.update_period or self.peers.size == 1, "ranks must make equal numbers of updates: set update_period"
+        )
         history = self.env.traits.stack_size or 1
         shapes = [leaf.shape for leaf in leaves(self.policy.normalizer.structure)]
         if any(shape[:1] != (history,) for shape in shapes):  # another wrapper has rearranged the stack
@@ -103,9 +105,13 @@ class OffPolicyAgent(Agent[ConfigT, PolicyT]):
 
     def act(self, obs: Tree, action_mask: Tensor | None = None) -> Batch:
         if action_mask is not None:
-            raise UsageError(f"{type(self).__name__} can't obey action masks: use ppo, or set use_action_masks to false")
+            raise UsageError(
+                f"{type(self).__name__} can't obey action masks: use ppo, or set use_action_masks to false"
+            )
         policy = self.acting_policy
-        action = self.random_actions() if self.steps < self.config.learning_starts else self.explore(policy.features(obs))
+        action = (
+            self.random_actions() if self.steps < self.config.learning_starts else self.explore(policy.features(obs))
+        )
         return {"action": policy.actions.to_env(action)}
 
     def random_actions(self) -> Tensor:
@@ -125,7 +131,7 @@ class OffPolicyAgent(Agent[ConfigT, PolicyT]):
                 policy.normalizer.update(obs, self.peers)
         for _ in range(self.gradient_steps_due()):
             batch = self.data.sample(config.batch_size, priority_beta=self.current(config.priority_beta))
-            batch["obs"], batch["next_obs"] = policy.normalizer(batch["obs"]), policy.normalizer(batch["next_obs"])
+            batch["obs"], batch["next_obs"] = (policy.normalizer(batch["obs"]), policy.normalizer(batch["next_obs"]))
             batch["action"] = policy.actions.from_env(batch["action"])
             if "discount" not in batch:
                 batch["discount"] = torch.rsub(batch["terminated"], config.gamma, alpha=config.gamma)
@@ -135,6 +141,8 @@ class OffPolicyAgent(Agent[ConfigT, PolicyT]):
     def gradient_steps_due(self) -> int:
         new = self.data.steps - max(self._learned_until, self.data.learning_starts)
         self._learned_until = self.data.steps
+        if self.acting_policy is not self.policy:
+            return 1  # a background learner sets its own pace, and takes in new transitions between steps
         return self.config.gradient_steps or max(new, 1)
 
     def prioritize(self, batch: Batch, errors: Tensor) -> None:

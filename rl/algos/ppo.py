@@ -66,9 +66,7 @@ class PPO(OnPolicyAgent[PPOConfig]):
         log_ratio = torch.cat(log_ratios)
         is_clipped = log_ratio.expm1().abs() > self.current(self.config.clip_range)
         self.record(
-            kl=approximate_kl(log_ratio),
-            clip_fraction=is_clipped.float(),
-            entropy=evaluation.distribution.entropy(),
+            kl=approximate_kl(log_ratio), clip_fraction=is_clipped.float(), entropy=evaluation.distribution.entropy()
         )
         return self.finish_update()
 

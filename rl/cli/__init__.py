@@ -1,0 +1,5 @@
+"""The `rl` command: argument parsing and printing, nothing else."""
+
+from rl.cli.main import main
+
+__all__ = ["main"]

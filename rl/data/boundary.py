@@ -23,7 +23,10 @@ class Boundary:
         self._action_shape = (num_envs, *(action_space.shape or ()))
         self._low, self._high = action_bounds(action_space)
         self._is_discrete = isinstance(action_space, spaces.Discrete)
-        self._first_choice, self._last_choice = int(self._low.flat[0] if self._is_discrete else 0), self._high.max().item()
+        self._first_choice, self._last_choice = (
+            int(self._low.flat[0] if self._is_discrete else 0),
+            self._high.max().item(),
+        )
         self.choices = None if isinstance(action_space, spaces.Box) else choice_counts(action_space)
 
     def write_obs(self, batch: Tree, lane: int, obs: Tree) -> None:
@@ -34,7 +37,9 @@ class Boundary:
         assert self.choices is not None
         flat = (np.hstack(mask) if isinstance(mask, list | tuple) else np.ravel(mask)).astype(bool)
         if len(flat) != self.choices.sum():
-            raise BadOutput(f"an action mask of {len(flat)} values, where {self._action_space} needs {self.choices.sum()}")
+            raise BadOutput(
+                f"an action mask of {len(flat)} values, where {self._action_space} needs {self.choices.sum()}"
+            )
         if not np.logical_or.reduceat(flat, self.choices.cumsum() - self.choices).all():
             raise BadOutput("an action mask with no legal action: end the episode there, or allow a pass")
         return flat
@@ -43,7 +48,9 @@ class Boundary:
         """The actions clipped to the space, in its type, one for each environment."""
         if actions.shape != self._action_shape:
             if actions.size != math.prod(self._action_shape):
-                raise UsageError(f"the actions have shape {actions.shape}, but the environments take {self._action_shape}")
+                raise UsageError(
+                    f"the actions have shape {actions.shape}, but the environments take {self._action_shape}"
+                )
             actions = actions.reshape(self._action_shape)
         dtype = self._action_space.dtype
         assert dtype is not None

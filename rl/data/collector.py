@@ -4,6 +4,7 @@ import dataclasses
 import inspect
 import time
 import warnings
+from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeAlias
@@ -41,13 +42,16 @@ class Step:
 class Collector:
     """Resets an environment only when its next step is asked for, so that an update can come in between."""
 
-    def __init__(self, env: VecEnv, act_fn: ActFn, device: torch.device, seed: int | None, *, masks: bool = True) -> None:
+    def __init__(
+        self, env: VecEnv, act_fn: ActFn, device: torch.device, seed: int | None, *, masks: bool = True
+    ) -> None:
         self.env, self.act_fn, self.device = env, act_fn, device
         self.boundary = Boundary(env.single_observation_space, env.single_action_space, env.num_envs)
         self.is_live = bool(env.metadata.get("live"))
         self.stopwatch = Stopwatch()
         self.episodes: list[Episode] = []
         self.steps = 0
+        self.action_counts: defaultdict[int, int] = defaultdict(int)  # for Discrete actions
         self.obs: Tree = zeros(env.single_observation_space, env.num_envs)
         self.state: Tree = None
         self.mask: Array | None = None
@@ -97,6 +101,9 @@ class Collector:
         acted = time.perf_counter()
         step = self._advance(active, actions, outputs)
         self.steps += len(active)
+        if type(actions[0]) is int:
+            for lane in active:
+                self.action_counts[actions[lane]] += 1
         seconds = self.stopwatch.seconds
         seconds["acting"] += acted - started
         seconds["environment"] += time.perf_counter() - acted

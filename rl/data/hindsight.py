@@ -43,13 +43,15 @@ class Hindsight:
         for key in "obs", "next_obs":
             batch[key]["desired_goal"][chosen] = goals if ring.history == 1 else goals[:, None]
         width = window.shape[1]
-        rewards[chosen] = self._rewards(achieved[window[chosen].ravel()], goals.repeat(width, axis=0)).reshape(-1, width)
+        rewards[chosen] = self._rewards(achieved[window[chosen].ravel()], goals.repeat(width, axis=0)).reshape(
+            -1, width
+        )
 
     def _rewards(self, achieved: Array, desired: Array) -> Array:
         rewards = np.asarray(self.env.call_first("compute_reward", achieved, desired, np.full(len(desired), {})))
         require(
             rewards.size == len(desired),
-            f"compute_reward gave {rewards.size} rewards for {len(desired)} goals: it must work on batches (use axis=-1)",
+            f"compute_reward gave {rewards.size} rewards for {len(desired)} goals: it must take batches (use axis=-1)",
         )
         require(np.isfinite(rewards).all(), "compute_reward gave a NaN or an infinity: rewards must be finite")
         return rewards

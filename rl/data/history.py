@@ -41,7 +41,9 @@ class _Stacked(VecEnv):
     def advance(self, lanes: Sequence[int], actions: Any) -> list[Outcome]:
         outcomes = []
         for lane, outcome in zip(lanes, self.env.advance(lanes, actions), strict=True):
-            self._stacks[lane] = tree_map(lambda stack, frame: np.stack([*stack[1:], frame]), self._stacks[lane], outcome[0])
+            self._stacks[lane] = tree_map(
+                lambda stack, frame: np.stack([*stack[1:], frame]), self._stacks[lane], outcome[0]
+            )
             outcomes.append((self._stacks[lane], *outcome[1:]))
         return outcomes
 

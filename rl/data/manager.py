@@ -24,7 +24,9 @@ class DataManager:
         self.nenv: int = env.num_envs
         self.device: torch.device = resolve_device(device)
         self.episodes_per_update: int = checked("episodes_per_update", episodes, Count)
-        self.collector = Collector(env, act_fn, self.device, checked("seed", seed, Natural | None), masks=use_action_masks)
+        self.collector = Collector(
+            env, act_fn, self.device, checked("seed", seed, Natural | None), masks=use_action_masks
+        )
         self.steps = 0
         """How many transitions have been collected."""
 
@@ -57,6 +59,8 @@ class DataManager:
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         saved = len(state["collector"]["running"])
-        require(saved == self.nenv, f"this state is of {saved} environments, not {self.nenv}: load it, then use set_env")
+        require(
+            saved == self.nenv, f"this state is of {saved} environments, not {self.nenv}: load it, then use set_env"
+        )
         self.steps = state["steps"]
         self.collector.load_state_dict(state["collector"])

@@ -16,7 +16,7 @@ class Priorities:
     def __init__(self, rows: int, alpha: float) -> None:
         self.alpha = alpha
         self.highest = 1.0
-        self._levels = []  # the leaves first; each level is (groups, FAN_OUT)
+        self._levels: list[Array] = []  # the leaves first; each level is (groups, FAN_OUT)
         while not self._levels or rows > 1:
             rows = -(-rows // FAN_OUT)
             self._levels.append(np.zeros((rows, FAN_OUT)))

@@ -75,7 +75,9 @@ class ReplayBufferDataManager(DataManager):
         self._priorities = Priorities(ring.rows, alpha) if alpha else None
         self._admitted, self._seen = np.zeros_like(ring.counts), np.zeros_like(ring.counts)
         strategy = checked("hindsight", hindsight, Strategy | None)
-        self._hindsight = Hindsight(env, strategy, checked("hindsight_share", hindsight_share, Fraction)) if strategy else None
+        self._hindsight = (
+            Hindsight(env, strategy, checked("hindsight_share", hindsight_share, Fraction)) if strategy else None
+        )
         self._rng = np.random.default_rng(None if seed is None else [seed, 1])
         self.warm_up_left = self.learning_starts
         """How many more transitions must be collected before learning starts."""

@@ -25,7 +25,14 @@ class ReplayBuffer:
         return int(self._ring.filled[self._lane])
 
     def add(
-        self, obs: Tree, action: Tree, reward: float, next_obs: Tree, terminated: bool, truncated: bool = False, **extras: Tree
+        self,
+        obs: Tree,
+        action: Tree,
+        reward: float,
+        next_obs: Tree,
+        terminated: bool,
+        truncated: bool = False,
+        **extras: Tree,
     ) -> None:
         """Store one transition. One that doesn't go on from the last `next_obs` starts a new episode."""
         ring, lanes = self._ring, np.array([self._lane])
@@ -77,4 +84,6 @@ class BatchedReplayBuffer:
 
 
 def _sample(ring: Ring, batch_size: int, rng: np.random.Generator | None, lane: int | None) -> Batch:
-    return ring.gather(ring.uniform_rows(checked("batch_size", batch_size, Count), rng or np.random.default_rng(), lane))
+    return ring.gather(
+        ring.uniform_rows(checked("batch_size", batch_size, Count), rng or np.random.default_rng(), lane)
+    )

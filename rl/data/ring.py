@@ -35,7 +35,8 @@ class Ring:
 
     @property
     def filled(self) -> Array:
-        return np.minimum(self.counts, self.sizes)
+        filled: Array = np.minimum(self.counts, self.sizes)
+        return filled
 
     def add(self, lanes: Array, obs: Tree, next_obs: Tree, fields: Batch, first: Array, ended: Array) -> Array:
         """Store a transition for each of `lanes`, and return their rows. Values have a row for each."""
@@ -48,7 +49,7 @@ class Ring:
             slides = tree_map(lambda old, new: np.array_equal(old[:, 1:], new[:, :-1]), obs, next_obs)
             require(all(leaves(slides)), f"{STACK_HINT}, but next_obs is not obs moved on by one frame")
         counts = self.counts[lanes]
-        rows = counts % self.length * self.lanes + lanes
+        rows: Array = counts % self.length * self.lanes + lanes
         for index in (first | (self.open_episodes[lanes] < 0)).nonzero()[0]:
             self.open_episodes[lanes[index]] = self._open_episode(take(obs, index))
         if counts.max() >= self.length:
@@ -163,7 +164,9 @@ class Ring:
             self.padding = tree_map(np.array, take(stack, 0))
             agree = tree_map(lambda table, filler: (table[used] == filler).all(), self.first_frames, self.padding)
             require(all(leaves(agree)), f"{STACK_HINT}, padded the same way at every reset")
-        require(self.padding is None or is_padded_with(self.padding), f"{STACK_HINT}, padded the same way at every reset")
+        require(
+            self.padding is None or is_padded_with(self.padding), f"{STACK_HINT}, padded the same way at every reset"
+        )
 
 
 _PER_ROW = "frames", "fields", "age", "episode"

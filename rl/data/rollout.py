@@ -60,7 +60,9 @@ class RolloutDataManager(DataManager):
         self.gamma: float = checked("gamma", gamma, Fraction)
         self.lambda_: float = checked("lambda_", lambda_, Fraction)
         self.sequence_length: int = checked("sequence_length", sequence_length, Count)
-        require(batch_size % sequence_length == 0, f"batch_size must be a multiple of sequence_length ({sequence_length})")
+        require(
+            batch_size % sequence_length == 0, f"batch_size must be a multiple of sequence_length ({sequence_length})"
+        )
         require(rollout_length is None or episodes_per_update == 1, "episodes_per_update needs rollout_length=None")
         require(rollout_length or peers.size == 1, "ranks must make equal numbers of updates: set rollout_length")
         super().__init__(ensure_vec_env(env), act_fn, device, seed, use_action_masks, episodes_per_update)
@@ -151,7 +153,9 @@ class RolloutDataManager(DataManager):
         collector, value_fn = self.collector, self._value_fn
         if value_fn is None:
             return collector.ask(step.next_obs, collector.state, collector.mask)["value"]
-        return collector.ask(step.next_obs, collector.state, None, lambda *inputs: {"value": value_fn(*inputs)})["value"]
+        return collector.ask(step.next_obs, collector.state, None, lambda *inputs: {"value": value_fn(*inputs)})[
+            "value"
+        ]
 
     def _track_returns(self) -> None:
         batch, returns = self.storage.batch, []

@@ -125,11 +125,15 @@ class RolloutStorage:
     def _allocate(self, key: str, rows: Batch) -> None:
         for leaf in leaves(rows):
             if leaf.shape[:1] != (self.num_envs,):
-                raise UsageError(f"{key!r} has shape {leaf.shape}: it needs a row for each of {self.num_envs} environments")
+                raise UsageError(
+                    f"{key!r} has shape {leaf.shape}: it needs a row for each of {self.num_envs} environments"
+                )
         self._arrays[key] = zeros_like_rows(rows, self.num_envs, self._capacity)
 
     def _grow(self) -> None:
-        require(self.num_steps is None, f"the storage is full at {self.num_steps} steps: use num_steps=None to let it grow")
+        require(
+            self.num_steps is None, f"the storage is full at {self.num_steps} steps: use num_steps=None to let it grow"
+        )
         self._arrays = tree_map(lambda array: np.concatenate([array, np.zeros_like(array)], axis=1), self._arrays)
         self._capacity *= 2
 

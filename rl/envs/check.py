@@ -34,11 +34,7 @@ class Finding:
 
 
 def check_env(
-    make_env: Callable[[], gymnasium.Env[Any, Any]],
-    *,
-    steps: int = 1000,
-    buffer_size: int = 1_000_000,
-    seed: int = 0,
+    make_env: Callable[[], gymnasium.Env[Any, Any]], *, steps: int = 1000, buffer_size: int = 1_000_000, seed: int = 0
 ) -> list[Finding]:
     """What up to `steps` random legal actions reveal, errors first. A slow environment gets fewer steps.
 
@@ -133,8 +129,7 @@ class _Play:
         reach = np.maximum(np.abs(space.low.astype(float)), np.abs(space.high.astype(float)))
         if (reach > 1e30).any():
             self.report(
-                "warning",
-                f"{name} is unbounded, so a policy can't be scaled to it: give its Box finite limits",
+                "warning", f"{name} is unbounded, so a policy can't be scaled to it: give its Box finite limits"
             )
         elif ((reach > 10) | ((reach > 0) & (reach < 0.1))).any():
             self.report(
@@ -191,8 +186,7 @@ class _Play:
         for name, array, snapshot in self.previous:
             if isinstance(array, np.ndarray) and array.tobytes() != snapshot.tobytes():
                 self.report(
-                    "warning",
-                    f"{name} reuses one array, so an observation that was kept changes later: return a copy",
+                    "warning", f"{name} reuses one array, so an observation that was kept changes later: return a copy"
                 )
         self.previous = []
         digest = hashlib.blake2b(repr(outcome).encode())
@@ -208,9 +202,7 @@ class _Play:
                 continue
             stored = array.astype(space.dtype)
             if stored.dtype.kind != "f" and (stored != array).any():
-                self.report(
-                    "error", f"{name} has values that {space.dtype} can't hold: fix the space's dtype"
-                )
+                self.report("error", f"{name} has values that {space.dtype} can't hold: fix the space's dtype")
             elif not space.contains(stored):
                 self.report(
                     "warning" if isinstance(space, spaces.Box) else "error",

@@ -24,11 +24,7 @@ class Clock:
     """
 
     def __init__(
-        self,
-        rate: float,
-        *,
-        now: Callable[[], float] = time.perf_counter,
-        sleep: Callable[[float], None] = time.sleep,
+        self, rate: float, *, now: Callable[[], float] = time.perf_counter, sleep: Callable[[float], None] = time.sleep
     ) -> None:
         require(
             isinstance(rate, numbers.Real) and 0 < rate < math.inf,
@@ -71,9 +67,7 @@ class FixedRate(gym.Wrapper[Any, Any, Any, Any], gym.utils.RecordConstructorArgs
         self.clock = Clock(rate)
         self.metadata = {**env.metadata, "live": True}
 
-    def reset(
-        self, *, seed: int | None = None, options: dict[str, Any] | None = None
-    ) -> tuple[Any, dict[str, Any]]:
+    def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> tuple[Any, dict[str, Any]]:
         first = self.env.reset(seed=seed, options=options)
         self.clock.start()
         return first

@@ -30,12 +30,7 @@ class EpisodeLog:
     """
 
     def __init__(
-        self,
-        path: PathLike,
-        *,
-        env_id: str | None = None,
-        info_keys: Iterable[str] = (),
-        keep: int | None = None,
+        self, path: PathLike, *, env_id: str | None = None, info_keys: Iterable[str] = (), keep: int | None = None
     ) -> None:
         self._info_keys = (info_keys,) if isinstance(info_keys, str) else tuple(info_keys)
         for key in self._info_keys:
@@ -93,9 +88,7 @@ class Monitor(gymnasium.Wrapper[Any, Any, Any, Any]):
         self._log = EpisodeLog(path, env_id=env.spec.id if env.spec else None, info_keys=info_keys)
         self._reward, self._length = 0.0, 0
 
-    def reset(
-        self, *, seed: int | None = None, options: dict[str, Any] | None = None
-    ) -> tuple[Any, dict[str, Any]]:
+    def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> tuple[Any, dict[str, Any]]:
         self._reward, self._length = 0.0, 0
         return self.env.reset(seed=seed, options=options)
 
@@ -149,9 +142,7 @@ def read_episodes(path: PathLike) -> Episodes:
             "restore that line or read the file on its own",
         )
     first = min((start for start in starts if start is not None), default=0.0)
-    times = np.concatenate(
-        [p.times + ((start or 0.0) - first) for p, start in zip(parts, starts, strict=True)]
-    )
+    times = np.concatenate([p.times + ((start or 0.0) - first) for p, start in zip(parts, starts, strict=True)])
     order = np.argsort(times, kind="stable")
     extras = {
         name: np.concatenate([part.extras.get(name, np.full(len(part), np.nan)) for part in parts])[order]

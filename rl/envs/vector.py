@@ -133,5 +133,6 @@ class VecEnv(VectorEnv[Any, Any, Any]):
         infos: Info = {}
         for lane, info in enumerate(lane_infos):
             infos = self._add_info(infos, info, lane)
-        obs = concatenate(space, observations, create_empty_array(space, self.num_envs))
+        empty: Any = create_empty_array(space, self.num_envs)
+        obs = concatenate(space, observations, empty)
         return obs, np.array(rewards, float), np.array(terminated, bool), np.array(truncated, bool), infos

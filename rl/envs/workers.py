@@ -82,7 +82,7 @@ class WorkerVecEnv(VecEnv):
                 asked[worker] = lanes
                 with contextlib.suppress(OSError):  # a dead worker is reported when its answer is read
                     self._pipes[worker].send((command, {lane - group[0]: arguments[lane] for lane in lanes}))
-        answers = {}
+        answers: dict[int, Any] = {}
         for worker, lanes in asked.items():
             answers.update(zip(lanes, map(pickle.loads, self._receive(worker, self._timeout)), strict=True))
         return answers

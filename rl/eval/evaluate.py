@@ -119,7 +119,9 @@ def _parameters(actor: Callable[..., Any]) -> Mapping[str, inspect.Parameter]:
         return {}
 
 
-def _act_fn(actor: Callable[..., Any], device: torch.device, seed: int | None, deterministic: bool) -> Callable[..., Batch]:
+def _act_fn(
+    actor: Callable[..., Any], device: torch.device, seed: int | None, deterministic: bool
+) -> Callable[..., Batch]:
     generator = torch.Generator(device).manual_seed(int(np.random.default_rng(seed).integers(2**63)))
     parameters = _parameters(actor)
     offered = {"deterministic": deterministic, "generator": generator}
@@ -144,7 +146,7 @@ def _require_fit(policy: Policy, env: VecEnv) -> None:
     if not fits or policy.action_space != env.single_action_space:
         raise UsageError(
             f"the policy has the spaces {policy.observation_space} and {policy.action_space}, but the environment has "
-            f"{env.single_observation_space} and {env.single_action_space}: use the environment and preprocessing it trained on"
+            f"{env.single_observation_space} and {env.single_action_space}: use the same preprocessing as in training"
         )
 
 

@@ -49,7 +49,9 @@ def export_policy(policy: Policy, outfile: PathLike) -> None:
         else:
             names = [name for key, tree in inputs.items() for name in _leaf_names(key, tree)]
             outputs = ["action", "next_state"] if policy.state_shape else ["action"]
-            torch.onnx.export(program, (), partial, input_names=names, output_names=outputs, external_data=False, verbose=False)
+            torch.onnx.export(
+                program, (), partial, input_names=names, output_names=outputs, external_data=False, verbose=False
+            )
 
 
 class _Exported(nn.Module):
@@ -59,7 +61,7 @@ class _Exported(nn.Module):
 
     def forward(self, *inputs: Tree) -> Tensor | tuple[Tensor, Tensor]:
         action, state = self.policy(**dict(zip(self.names, inputs, strict=True)))
-        return action if state is None else (action, state)  # type: ignore[no-any-return]
+        return action if state is None else (action, state)
 
 
 def _leaf_names(name: str, tree: Any) -> list[str]:

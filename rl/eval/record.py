@@ -113,7 +113,9 @@ class VideoWriter:
             codec = ["-vf", "pad=ceil(iw/2)*2:ceil(ih/2)*2", "-c:v", "libx264", "-pix_fmt", "yuv420p"]
         command = [find_ffmpeg(), "-y", "-loglevel", "error", *source, *codec, f"file:{self._path}"]
         # In a session of its own, so that Ctrl-C reaches the trainer alone.
-        return subprocess.Popen(command, stdin=subprocess.PIPE, stdout=self._log, stderr=self._log, start_new_session=True)
+        return subprocess.Popen(
+            command, stdin=subprocess.PIPE, stdout=self._log, stderr=self._log, start_new_session=True
+        )
 
 
 def _as_rgb(frame: Any) -> Array:

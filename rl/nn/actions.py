@@ -39,7 +39,7 @@ class BoxActions(nn.Module):
         center = np.where(bounded, (finite_low + finite_high) / 2, np.clip(0, low, high))
         scale = np.where(finite_low < finite_high, (finite_high - finite_low) / 2, 1.0)
         if not self.dtype.is_floating_point and space.dtype in (np.int64, np.uint64):
-            low, high = low.clip(min=-(2.0**62)), high.clip(max=2.0**62)  # float64 rounds their limits outward
+            low, high = (low.clip(min=-(2.0**62)), high.clip(max=2.0**62))  # float64 rounds their limits outward
         dtype = torch.float32 if space.dtype == np.float32 else torch.float64
         for name, values in {"low": low, "high": high, "center": center, "scale": scale}.items():
             self.register_buffer(name, torch.tensor(values, dtype=dtype), persistent=False)

@@ -73,7 +73,10 @@ class ActorCritic(Policy):
         if self.state_shape is None:
             output, value = self.actor(features), self.critic(features)
         else:
-            output, value = self._unroll(self.actor, 0, features, batch), self._unroll(self.critic, 1, features, batch)
+            output, value = (
+                self._unroll(self.actor, 0, features, batch),
+                self._unroll(self.critic, 1, features, batch),
+            )
         distribution = self.actions.distribution(output, batch.get("action_mask"))
         return Evaluation(distribution, distribution.log_prob(self.actions.from_env(batch["action"])), value.squeeze(1))
 

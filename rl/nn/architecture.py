@@ -13,8 +13,9 @@ from rl._spaces import Space, zeros
 from rl._support import require
 from rl._tree import Tree, to_tensors
 from rl.nn.encoders import CustomEncoder, default_encoder, has_image
-from rl.nn.linear import init_orthogonal, mlp
+from rl.nn.linear import init_orthogonal
 from rl.nn.memory import Memory
+from rl.nn.mlp import MLP
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -102,7 +103,7 @@ class Architecture:
         if make_head := getattr(self.custom, role):
             head = make_head(inputs, outputs)
         else:
-            head = mlp(inputs, config.hidden, outputs, config.activation, config.layer_norm)
+            head = MLP.of(inputs, config.hidden, outputs, config.activation, config.layer_norm)
             if orthogonal_gain is not None:
                 init_orthogonal(head, orthogonal_gain)
         return Tower(encoder, Memory(memory[0], self.features, memory[1]) if memory else None, head)

@@ -35,7 +35,8 @@ def has_image(space: Space) -> bool:
 
 class Flatten(nn.Module):
     def forward(self, obs: Tensor) -> Tensor:
-        return obs.float() if obs.ndim == 2 else obs.reshape(obs.shape[0], -1).float()
+        # Always a copy: NumPy's memory has any alignment, and a matrix product's rounding can depend on that.
+        return (obs if obs.ndim == 2 else obs.reshape(obs.shape[0], -1)).to(torch.float32, copy=True)
 
 
 class OneHot(nn.Module):
@@ -64,7 +65,7 @@ class ImageEncoder(nn.Module):
         assert axes is not None
         height, width = space.shape[axes[0]], space.shape[axes[1]]
         # Any image is (planes, pixels, channels), with planes or channels of 1 where it has no such axis.
-        self.layout = int(np.prod(space.shape[: axes[0]])), height, width, int(np.prod(space.shape[axes[1] + 1 :]))
+        self.layout = (int(np.prod(space.shape[: axes[0]])), height, width, int(np.prod(space.shape[axes[1] + 1 :])))
         self.scale = 1 / max(float(space.high.max()), 1.0)
         self.dtype = torch.bfloat16 if bfloat16 else torch.float32
         plan = [(32, 8, 4, 0), (64, 4, 2, 0), (64, 3, 1, 0)]
@@ -114,7 +115,9 @@ class CustomEncoder(nn.Module):
     def __init__(self, space: Space, encoder: nn.Module) -> None:
         super().__init__()
         self.structure = space_tree(space)
-        self.scales = [1 / max(float(leaf.high.max()), 1.0) if image_axes(leaf) else 1 for leaf in leaves(self.structure)]
+        self.scales = [
+            1 / max(float(leaf.high.max()), 1.0) if image_axes(leaf) else 1 for leaf in leaves(self.structure)
+        ]
         self.one_hots = nn.ModuleList(_one_hot_or(leaf, nn.Identity()) for leaf in leaves(self.structure))
         self.encoder = encoder
 

@@ -1,40 +1,53 @@
 """Dense layers, on the faster of torch's two matrix products for the CPU."""
 
 import functools
-import itertools
-from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-ACTIVATIONS = {"tanh": nn.Tanh, "relu": functools.partial(nn.ReLU, inplace=True), "elu": nn.ELU}
-
 # Below this many multiplications, the cost of calling oneDNN outweighs its speed.
 ONEDNN_FROM = 4_000_000
+THIN = 16  # the default product is several times slower when its result has fewer columns than this
 
 
 class Linear(nn.Linear):
     """`nn.Linear`. The kernel follows from the shapes and the CPU, never from timing, so runs repeat."""
 
     def forward(self, input: Tensor) -> Tensor:
-        weight, bias = self._parameters["weight"], self._parameters["bias"]
-        assert weight is not None
-        if not torch.compiler.is_compiling() and input.numel() * self.out_features >= ONEDNN_FROM:
-            is_plain = input.is_cpu and input.ndim == 2 and input.dtype == weight.dtype == torch.float32
-            if is_plain and has_onednn() and not torch.is_autocast_enabled("cpu"):
-                output: Tensor = _OneDnnLinear.apply(input, weight, bias)
-                return output
-        return functional.linear(input, weight, bias)
+        if is_plain(input) and _pays(input, self.out_features):
+            output: Tensor = _OneDnnLinear.apply(input, self.weight, self.bias)  # type: ignore[no-untyped-call]
+            return output
+        return functional.linear(input, self.weight, self.bias)
 
 
-def mlp(inputs: int, hidden: Sequence[int], outputs: int, activation: str, layer_norm: bool) -> nn.Sequential:
-    sizes = [inputs, *hidden]
-    layers: list[nn.Module] = []
-    for before, after in itertools.pairwise(sizes):
-        layers += [Linear(before, after), *[nn.LayerNorm(after)] * layer_norm, ACTIVATIONS[activation]()]
-    return nn.Sequential(*layers, Linear(sizes[-1], outputs))
+def is_plain(inputs: Tensor) -> bool:
+    """Whether this is an ordinary float32 batch on the CPU, outside export, autocast and `torch.func`."""
+    return (
+        inputs.is_cpu
+        and inputs.ndim == 2
+        and inputs.dtype is torch.float32
+        and not torch.compiler.is_compiling()
+        and not torch.is_autocast_enabled("cpu")
+        and not torch._C._are_functorch_transforms_active()
+    )
+
+
+def affine(inputs: Tensor, weight: Tensor, bias: Tensor | None, relu: bool = False) -> Tensor:
+    """`inputs @ weight.T + bias`, and perhaps its ReLU. Outside autograd only."""
+    if _pays(inputs, weight.shape[0]):
+        return _onednn(inputs, weight, bias, "relu" if relu else "none")
+    output = functional.linear(inputs, weight, bias)
+    return output.relu_() if relu else output
+
+
+def product(left: Tensor, right: Tensor) -> Tensor:
+    """`left @ right`. Outside autograd only."""
+    columns = right.shape[1]
+    if 1 < columns < THIN:
+        return right.t().mm(left.t()).t()
+    return _onednn(left, right.t(), None, "none") if _pays(left, columns) else left.mm(right)
 
 
 def init_orthogonal(module: nn.Module, last_gain: float = 2**0.5) -> None:
@@ -47,24 +60,27 @@ def init_orthogonal(module: nn.Module, last_gain: float = 2**0.5) -> None:
                 layer.bias.zero_()
 
 
+def _pays(inputs: Tensor, outputs: int) -> bool:
+    return inputs.numel() * outputs >= ONEDNN_FROM and has_onednn()
+
+
 @functools.cache
 def has_onednn() -> bool:
     """Whether torch's private oneDNN product is there and right, on a CPU where it is known to pay."""
     if not torch.backends.mkldnn.is_available() or torch.backends.cpu.get_cpu_capability() != "AVX512":
         return False
     left = torch.linspace(-1, 1, 12, dtype=torch.float32, device="cpu").view(3, 4)
-    right = left.square()
+    right, bias = left.square(), left[:, 0].clone()
     try:
-        return torch.allclose(_product(left, right, left[:, 0].clone()), left @ right.T + left[:, 0], atol=1e-5) and (
-            torch.allclose(_product(left.T, right.T), left.T @ right, atol=1e-5)
-        )
+        found = _onednn(left, right, bias, "relu"), _onednn(left.T, right.T, None, "none")
     except (AttributeError, RuntimeError, TypeError):
         return False
+    expected = (left @ right.T + bias).relu(), left.T @ right
+    return all(torch.allclose(*pair, atol=1e-5) for pair in zip(found, expected, strict=True))
 
 
-def _product(left: Tensor, right: Tensor, bias: Tensor | None = None) -> Tensor:
-    """`left @ right.T + bias`, with no gradient."""
-    output: Tensor = torch.ops.mkldnn._linear_pointwise.default(left, right, bias, "none", [], "")
+def _onednn(inputs: Tensor, weight: Tensor, bias: Tensor | None, activation: str) -> Tensor:
+    output: Tensor = torch.ops.mkldnn._linear_pointwise.default(inputs, weight, bias, activation, [], "")
     return output
 
 
@@ -72,16 +88,15 @@ class _OneDnnLinear(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, inputs: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         ctx.save_for_backward(inputs, weight)
-        return _product(inputs, weight, bias)
+        return affine(inputs, weight, bias)
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
         inputs, weight = ctx.saved_tensors
-        # A gradient of this gradient needs the differentiable product.
-        product: Any = functional.linear if torch.is_grad_enabled() else _product
+        multiply: Any = torch.mm if torch.is_grad_enabled() else product  # for a gradient of this gradient
         wanted = ctx.needs_input_grad
         return (
-            product(gradient, weight.T) if wanted[0] else None,
-            product(gradient.T, inputs.T) if wanted[1] else None,
+            multiply(gradient, weight) if wanted[0] else None,
+            multiply(gradient.t(), inputs) if wanted[1] else None,
             gradient.sum(0) if wanted[2] else None,
         )

@@ -27,7 +27,7 @@ class Memory(nn.Module):
         """
 
         def by_time(rows: Tensor) -> tuple[Tensor, ...]:
-            return functional.pad(rows, (0, 0, 0, -len(rows) % length)).unflatten(0, (-1, length)).unbind(1)
+            return functional.pad(rows, (0, 0, 0, -len(rows) % length)).reshape(-1, length, rows.shape[1]).unbind(1)
 
         outputs, state = [], by_time(stored)[0]
         for step, saved, restarts in zip(by_time(inputs), by_time(stored), by_time(restart[:, None]), strict=True):

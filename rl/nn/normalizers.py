@@ -48,7 +48,9 @@ class ObservationNorm(nn.Module):
         super().__init__()
         self.structure = space_tree(space)
         self.parts = nn.ModuleList(
-            RunningNorm(leaf.shape) if enabled and isinstance(leaf, spaces.Box) and not image_axes(leaf) else nn.Identity()
+            RunningNorm(leaf.shape)
+            if enabled and isinstance(leaf, spaces.Box) and not image_axes(leaf)
+            else nn.Identity()
             for leaf in leaves(self.structure)
         )
         self.enabled = any(isinstance(part, RunningNorm) for part in self.parts)

@@ -71,9 +71,16 @@ class Adam:
 
     def _apply(self, gradient: Tensor, lr: float) -> None:
         if self._fused:
-            tensors = [self.weights], [gradient], [self._mean], [self._square], [], [self._step]
+            tensors: Any = [self.weights], [gradient], [self._mean], [self._square], [], [self._step]
             torch._fused_adam_(
-                *tensors, lr=lr, beta1=BETAS[0], beta2=BETAS[1], weight_decay=0.0, eps=self.eps, amsgrad=False, maximize=False
+                *tensors,
+                lr=lr,
+                beta1=BETAS[0],
+                beta2=BETAS[1],
+                weight_decay=0.0,
+                eps=self.eps,
+                amsgrad=False,
+                maximize=False,
             )
             return
         self._mean.lerp_(gradient, 1 - BETAS[0])
@@ -95,7 +102,8 @@ class Target(Generic[Network]):
 
     def __init__(self, source: Network) -> None:
         self.network = copy.deepcopy(source).requires_grad_(False)
-        self._weights = list(self.network.parameters()), [parameter for parameter in source.parameters()]
+        self._own: list[Tensor] = list(self.network.parameters())
+        self._followed: list[Tensor] = list(source.parameters())
         saved = source.state_dict()
         pairs = zip(self.network.buffers(), source.named_buffers(), strict=True)
         self._buffers = [(own, buffer) for own, (name, buffer) in pairs if name in saved]
@@ -103,7 +111,7 @@ class Target(Generic[Network]):
     @torch.no_grad()
     def update(self, tau: float) -> None:
         """target <- (1 - tau) * target + tau * source"""
-        torch._foreach_lerp_(list[Tensor](self._weights[0]), list[Tensor](self._weights[1]), tau)
+        torch._foreach_lerp_(self._own, self._followed, tau)
         for own, buffer in self._buffers:
             own.copy_(buffer)
 

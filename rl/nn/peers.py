@@ -27,7 +27,12 @@ class Peers:
         if self.size == 1:
             return tensor
         shared = tensor.cuda() if dist.get_backend() == "nccl" else tensor
-        dist.all_reduce(shared)
+        try:
+            dist.all_reduce(shared)
+        except RuntimeError as error:
+            raise ConnectionError(
+                f"rank {self.rank} lost another rank: mend that one, then resume ({error})"
+            ) from error
         return shared.to(tensor.device)
 
     def mean(self, value: float) -> float:
@@ -35,6 +40,9 @@ class Peers:
 
     def any(self, flag: bool) -> bool:
         return self.mean(float(flag)) > 0
+
+    def barrier(self) -> None:
+        self.mean(0.0)
 
     def from_first(self, tensor: Tensor) -> Tensor:
         """Rank 0's value of `tensor`."""

@@ -78,7 +78,9 @@ class Policy(nn.Module):
 
         def as_batch(space: Any, leaf: Any) -> Any:
             array = np.asarray(to_numpy(leaf), space.dtype)
-            require(array.shape == space.shape, f"predict takes one observation of shape {space.shape}, not {array.shape}")
+            require(
+                array.shape == space.shape, f"predict takes one observation of shape {space.shape}, not {array.shape}"
+            )
             return array[None]
 
         batch = tree_map(as_batch, self.normalizer.structure, obs)
@@ -175,7 +177,9 @@ class Critics(nn.Module):
         size = policy.actions.size
         action_inputs, outputs = (size, 1) if isinstance(policy.actions, BoxActions) else (0, size)
         self.encoder = policy.encoder
-        self.towers = nn.ModuleList(architecture.tower("critic", outputs, action_inputs=action_inputs) for _ in range(count))
+        self.towers = nn.ModuleList(
+            architecture.tower("critic", outputs, action_inputs=action_inputs) for _ in range(count)
+        )
 
     def forward(self, features: Tree, action: Tensor | None = None) -> Tensor:
         """Q-values of shape (critics, batch), or (critics, batch, choices) for discrete actions."""

@@ -1,6 +1,7 @@
 """Process-wide settings that make training faster. The command applies them; the library only offers them."""
 
 import ctypes
+import gc
 import os
 import platform
 
@@ -30,7 +31,12 @@ def best_threads(agent: Agent, cores: int | None = None) -> int:  # type: ignore
 
 
 def tune_process(threads: int) -> None:
-    """Set torch's thread count, and stop glibc from handing back memory that the next update needs again."""
+    """Set torch's thread count, and keep the allocator and the garbage collector out of the loop's way.
+
+    glibc stops handing back memory that the next update needs again, and the collector stops walking through
+    the objects that exist now, which takes long enough to make a live game's step late.
+    """
+    gc.freeze()
     torch.set_num_threads(checked("threads", threads, Count))
     if platform.libc_ver()[0] == "glibc":
         libc = ctypes.CDLL(None)

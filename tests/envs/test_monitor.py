@@ -45,10 +45,7 @@ def test_the_format(tmp_path):
     comment, header, *rows = (tmp_path / "monitor.csv").read_text().splitlines()
     assert json.loads(comment[1:])["env_id"] == "a,=b" and ",=" not in comment
     assert header == "r,l,t,level,is_success"
-    assert [row.split(",")[:2] + row.split(",")[3:] for row in rows] == [
-        ["-1.5", "3", "", ""],
-        ["2.0", "4", "7", "1"],
-    ]
+    assert [row.split(",")[:2] + row.split(",")[3:] for row in rows] == [["-1.5", "3", "", ""], ["2.0", "4", "7", "1"]]
 
 
 @pytest.mark.parametrize(

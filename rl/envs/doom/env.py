@@ -53,9 +53,7 @@ class DoomEnv(gym.Env[Pixels, np.int64]):
         self.observation_space = gym.spaces.Box(0, 255, self._frames.shape, np.uint8)
         self.action_space = gym.spaces.Discrete(len(self._engine.actions))
 
-    def reset(
-        self, *, seed: int | None = None, options: dict[str, Any] | None = None
-    ) -> tuple[Pixels, dict[str, Any]]:
+    def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> tuple[Pixels, dict[str, Any]]:
         super().reset(seed=seed)
         self._episode = None
         self._engine.new_episode(seed=int(self.np_random.integers(2**31)))

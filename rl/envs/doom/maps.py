@@ -26,9 +26,7 @@ def _find_in_coom(name: str, folder: str | os.PathLike[str] | None, variant: str
     require(folder, f"COOM's maps are not part of plain-rl: {WHERE_TO_GET_MAPS}")
     settings = Path(str(folder)).expanduser().resolve() / name / "conf.cfg"
     maps = {path.stem: path for path in sorted(settings.parent.glob("*.wad"))}
-    require(
-        settings.is_file() and maps, f"{folder} has no {name}/conf.cfg with .wad maps: {WHERE_TO_GET_MAPS}"
-    )
+    require(settings.is_file() and maps, f"{folder} has no {name}/conf.cfg with .wad maps: {WHERE_TO_GET_MAPS}")
     require(variant in maps, f"COOM/{name} has no variant {variant!r}: choose from {', '.join(maps)}")
     # The engine would ignore such a file, and play Freedoom's first level instead.
     is_wad = maps[variant].read_bytes().startswith((b"PWAD", b"IWAD"))

@@ -111,18 +111,14 @@ SCENARIOS = {
     "COOM/hide_and_seek": Scenario(
         lambda e: 5 * e.rose("health") - 5 * e.fell("health") + e.movement, tics_survived, 900, 2500
     ),
-    "COOM/raise_the_roof": Scenario(
-        lambda e: 15 * e.rose("user2") + 0.01 + e.movement, tics_survived, 640, 2500
-    ),
+    "COOM/raise_the_roof": Scenario(lambda e: 15 * e.rose("user2") + 0.01 + e.movement, tics_survived, 640, 2500),
     "COOM/arms_dealer": Scenario(
         lambda e: 15 * e.rose("user1") + 30 * e.rose("user2") - 0.1 + e.movement, lambda e: e.now.user2, 0, 10
     ),
     "COOM/floor_is_lava": Scenario(
         lambda e: e.climbed + 0.1 * e.steady_health_steps - 0.1 * e.fell("health"), tics_survived, 700, 2500
     ),
-    "COOM/pitfall": Scenario(
-        lambda e: 0.1 * e.gain_at_furthest_x - e.now.dead, lambda e: e.sum_of_x, 20_000, 150_000
-    ),
+    "COOM/pitfall": Scenario(lambda e: 0.1 * e.gain_at_furthest_x - e.now.dead, lambda e: e.sum_of_x, 20_000, 150_000),
     "Doom/basic": Scenario(map_reward, kills, 0, 1),
     "Doom/simpler_basic": Scenario(map_reward, kills, 0, 1),
     "Doom/rocket_basic": Scenario(map_reward, kills, 0, 1),

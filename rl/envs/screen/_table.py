@@ -51,8 +51,7 @@ class Table:
         if not all(isinstance(item, dict) for item in items):
             self.fail(key, f"is {items!r}: give a list of tables, each in {{ }}")
         return [
-            Table(item, self._file, f"{self._path}{key}[{index}].").only(*known)
-            for index, item in enumerate(items)
+            Table(item, self._file, f"{self._path}{key}[{index}].").only(*known) for index, item in enumerate(items)
         ]
 
     def text(self, key: str, default: str | None = None) -> str:

@@ -28,9 +28,7 @@ _FONT = cv2.FONT_HERSHEY_SIMPLEX
 _WARM_UP = 0.5  # a capture card's first frames are often black
 
 
-def calibrate(
-    profile: PathLike, out: PathLike, *, source: PathLike | int | None = None
-) -> dict[str, float | bool]:
+def calibrate(profile: PathLike, out: PathLike, *, source: PathLike | int | None = None) -> dict[str, float | bool]:
     """Draw the profile's regions and their readings on one frame, and save it as `out` (PNG or JPEG).
 
     Returns the readings: for a bar the share that is filled, for a text whether it was found.
@@ -38,9 +36,7 @@ def calibrate(
     """
     settings = load_profile(profile)
     out = Path(out)
-    require(
-        out.suffix.lower() in (".png", ".jpg", ".jpeg"), f"can't save {out}: end its name in .png or .jpg"
-    )
+    require(out.suffix.lower() in (".png", ".jpg", ".jpeg"), f"can't save {out}: end its name in .png or .jpg")
     screen = settings.screen if source is None else dataclasses.replace(settings.screen, source=str(source))
     is_file = os.path.isfile(screen.source)
     require(

@@ -60,8 +60,7 @@ def _parse_clause(clause: str, bars: Collection[str], texts: Collection[str]) ->
     match = _CLAUSE.fullmatch(clause)
     if not match:
         raise UsageError(
-            f"can't read {clause!r}: write `TEXT`, `not TEXT` or `BAR < 0.5` (also <=, >, >=), "
-            "joined by `and` or `or`"
+            f"can't read {clause!r}: write `TEXT`, `not TEXT` or `BAR < 0.5` (also <=, >, >=), joined by `and` or `or`"
         )
     negation, name, comparison, level = match.groups()
     if name in bars:

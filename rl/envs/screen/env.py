@@ -77,9 +77,7 @@ class ScreenEnv(gym.Env[Image, int]):
         since = {name: now - moment for name, moment in self._done_at.items()}
         return rules.step_reward(self._profile.reward, before, after, since, outcome)
 
-    def reset(
-        self, *, seed: int | None = None, options: dict[str, Any] | None = None
-    ) -> tuple[Image, dict[str, Any]]:
+    def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> tuple[Image, dict[str, Any]]:
         super().reset(seed=seed)
         self._end_fight("interrupted")
         if self._frames and self._frames.dead:
@@ -128,13 +126,7 @@ class ScreenEnv(gym.Env[Image, int]):
         if outcome:
             self._end_fight(outcome, problem)
             info.update(outcome=outcome, is_success=outcome == "win")
-        return (
-            self._observe(),
-            reward,
-            outcome in ("win", "death"),
-            outcome in ("timeout", "interrupted"),
-            info,
-        )
+        return (self._observe(), reward, outcome in ("win", "death"), outcome in ("timeout", "interrupted"), info)
 
     def render(self) -> Any:
         """The last frame in RGB, at the source's size."""

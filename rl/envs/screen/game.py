@@ -54,9 +54,7 @@ class GameProcess:
                 [program, *arguments], cwd=self._game.directory, stdin=subprocess.DEVNULL, **own_group()
             )
         except (OSError, ValueError) as error:
-            raise UsageError(
-                f"can't start the game ({error}): check game.command and game.directory"
-            ) from error
+            raise UsageError(f"can't start the game ({error}): check game.command and game.directory") from error
         self._on_change(self._process.pid)
 
     def stop(self) -> None:

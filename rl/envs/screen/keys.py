@@ -19,12 +19,7 @@ class Keys:
     """Plays strokes while `focus()` says that the game will get them. `run()` is the timer's thread."""
 
     def __init__(
-        self,
-        keyboard: KeySink,
-        silence: float,
-        focus: Callable[[], bool],
-        *,
-        now: Callable[[], float] = time.monotonic,
+        self, keyboard: KeySink, silence: float, focus: Callable[[], bool], *, now: Callable[[], float] = time.monotonic
     ) -> None:
         self._keyboard = keyboard
         self._silence = silence

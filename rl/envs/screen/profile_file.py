@@ -28,18 +28,7 @@ from rl.errors import UsageError
 
 FORMAT = 1
 _SHIPPED = Path(__file__).parent / "profiles"
-_SECTIONS = (
-    "game",
-    "screen",
-    "ocr",
-    "bars",
-    "texts",
-    "actions",
-    "sequences",
-    "episode",
-    "reward",
-    "recovery",
-)
+_SECTIONS = ("game", "screen", "ocr", "bars", "texts", "actions", "sequences", "episode", "reward", "recovery")
 _STROKE = ("release", "hold", "tap", "seconds")
 _OUTCOMES = ("win", "death", "timeout")
 
@@ -146,9 +135,7 @@ def _bars(top: Table, screen: Screen) -> dict[str, Bar]:
         return low, high
 
     return {
-        name: Bar(
-            _region(bar, screen), bar.pair("hue", 0, 179), levels(bar, "saturation"), levels(bar, "value")
-        )
+        name: Bar(_region(bar, screen), bar.pair("hue", 0, 179), levels(bar, "saturation"), levels(bar, "value"))
         for name, bar in top.named_tables("bars", "rows", "columns", "hue", "saturation", "value").items()
     }
 
@@ -206,9 +193,7 @@ class _Rules:
     def reward(self, top: Table, actions: dict[str, Action]) -> Reward:
         table = top.table("reward", "terms", "clip", *_OUTCOMES)
         terms = []
-        for term in table.listed_tables(
-            "terms", "weight", "falls", "rises", "max_change", "when", "after", "within"
-        ):
+        for term in table.listed_tables("terms", "weight", "falls", "rises", "max_change", "when", "after", "within"):
             if "falls" in term and "rises" in term:
                 term.fail("", "has both `falls` and `rises`: make it two terms")
             if "within" in term and "after" not in term:
@@ -227,9 +212,7 @@ class _Rules:
         return Reward(tuple(terms), {name: table.number(name, 0) for name in _OUTCOMES}, table.limit("clip"))
 
     def recovery(self, top: Table) -> Recovery:
-        table = top.table(
-            "recovery", "restart", "patience", "reconnect", "max_restarts", "max_instant_deaths"
-        )
+        table = top.table("recovery", "restart", "patience", "reconnect", "max_restarts", "max_instant_deaths")
         return Recovery(
             restart=tuple(
                 (self.condition(rule, "when"), rule.seconds("seconds", 0))

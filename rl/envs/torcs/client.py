@@ -25,9 +25,7 @@ class Tick(NamedTuple):
 class Client:
     """Opens its socket, and launches `command` if there is one, at the first `start_race`."""
 
-    def __init__(
-        self, host: str, port: int, command: list[str] | None, timeout: float, connect_timeout: float
-    ) -> None:
+    def __init__(self, host: str, port: int, command: list[str] | None, timeout: float, connect_timeout: float) -> None:
         self._address = (host, port)
         self._command = command
         self._timeout = timeout

@@ -28,11 +28,7 @@ class TorcsEnv(gym.Env[Vector, Vector]):
     start a race.
     """
 
-    metadata = {
-        "render_modes": [],
-        "live": True,
-        "info_keys": ("distance", "laps", "lap_time", "missed_deadlines"),
-    }
+    metadata = {"render_modes": [], "live": True, "info_keys": ("distance", "laps", "lap_time", "missed_deadlines")}
 
     def __init__(
         self,
@@ -75,9 +71,7 @@ class TorcsEnv(gym.Env[Vector, Vector]):
         self.observation_space = gym.spaces.Box(-limit, limit, (car.OBSERVATION_SIZE,), np.float32)
         self.action_space = gym.spaces.Box(-1, 1, (1 + throttle + gears,), np.float32)
 
-    def reset(
-        self, *, seed: int | None = None, options: dict[str, Any] | None = None
-    ) -> tuple[Vector, dict[str, Any]]:
+    def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> tuple[Vector, dict[str, Any]]:
         super().reset(seed=seed)
         self._race, self._steps = None, 0
         self._race = Race(self._client.start_race())

@@ -36,10 +36,7 @@ class Race:
         return off_track or facing_backward or self._slow_ticks >= STUCK_TICKS
 
     def results(self) -> dict[str, float]:
-        results = {
-            "distance": self.sensors.distance_raced - self._start.distance_raced,
-            "laps": len(self.lap_times),
-        }
+        results = {"distance": self.sensors.distance_raced - self._start.distance_raced, "laps": len(self.lap_times)}
         if self.lap_times:
             results["lap_time"] = min(self.lap_times)
         return results

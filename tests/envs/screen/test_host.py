@@ -135,9 +135,7 @@ def test_a_host_that_never_answers_times_out(monkeypatch):
         HostClient(f"http://127.0.0.1:{mute.getsockname()[1]}", load_profile(PROFILE)).connect()
 
 
-@pytest.mark.parametrize(
-    "url", ["localhost:8642", "http://me:secret@localhost", "http://localhost/?token=secret"]
-)
+@pytest.mark.parametrize("url", ["localhost:8642", "http://me:secret@localhost", "http://localhost/?token=secret"])
 def test_a_host_url_has_no_room_for_secrets(url):
     with pytest.raises(UsageError, match="host must look like") as error:
         HostClient(url, load_profile(PROFILE))

@@ -76,9 +76,7 @@ def test_play_goes_on_after_the_host_is_killed_and_started_again():
 
 
 def test_play_goes_on_after_the_game_is_killed_or_frozen(tmp_path):
-    impatient = edited_profile(
-        tmp_path, ('when = "loading", seconds = 10', 'when = "boss_name", seconds = 1')
-    )
+    impatient = edited_profile(tmp_path, ('when = "loading", seconds = 10', 'when = "boss_name", seconds = 1'))
     with running_host(PROFILE) as (host, url), ScreenEnv(PROFILE, host=url) as env:
         hold_left(env)
         killed = game_of(host)

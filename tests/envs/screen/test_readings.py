@@ -29,8 +29,7 @@ def test_bars_and_text_read_the_same_at_any_resolution(size):
 
 
 @pytest.mark.parametrize(
-    ("name", "low", "high"),
-    [("player", (0, 150, 95), (150, 255, 125)), ("boss", (100, 0, 0), (150, 255, 255))],
+    ("name", "low", "high"), [("player", (0, 150, 95), (150, 255, 125)), ("boss", (100, 0, 0), (150, 255, 255))]
 )
 def test_elden_ring_colours_equal_the_published_ones_on_swapped_channels(name, low, high):
     rgb = np.random.default_rng(0).integers(0, 256, (256, 256, 3), np.uint8)

@@ -13,9 +13,7 @@ from tests.envs.torcs.fake_server import FakeServer
 
 PATIENT = 60  # seconds: no test may fail because the machine is busy
 
-_LINES = [
-    line.split(" ", 2) for line in Path(__file__).with_name("exchange.txt").read_text().splitlines()[1:]
-]
+_LINES = [line.split(" ", 2) for line in Path(__file__).with_name("exchange.txt").read_text().splitlines()[1:]]
 RECORDED = [(sender, ast.literal_eval(datagram)) for _, sender, datagram in _LINES]
 COUNTDOWN, RACING, _, FINISHED = (datagram for _, datagram in RECORDED if datagram.startswith(b"(angle"))
 

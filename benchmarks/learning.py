@@ -1,0 +1,135 @@
+"""Trains the presets on several seeds, and writes the table and the curves in docs/results.md.
+
+    python -m benchmarks.learning [NAME ...]
+
+Finished runs under runs/learning are kept, so several of these can share the work. COOM's runs need
+COOM_SCENARIOS.
+"""
+
+import argparse
+import json
+import resource
+import subprocess
+import sys
+import time
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import numpy as np
+
+import rl
+from rl.envs import EnvRecipe, ensure_vec_env
+from rl.run import tune_process
+from rl.run.algorithms import ALGORITHMS, preset_steps
+
+RUNS = Path("runs/learning")
+RESULTS = Path("benchmarks/results/learning.json")
+EVALUATION_SEED = 10_000  # training draws its environments' seeds from a hash of the run's
+
+
+@dataclass(frozen=True)
+class Task:
+    algo: str
+    env: str
+    seeds: int = 3
+    episodes: int = 100
+    changes: dict = field(default_factory=dict)
+    deterministic: bool = True
+
+
+HIDDEN = "benchmarks.environments:cartpole_without_velocities"
+RECURRENT = {
+    "num_envs": 16,
+    "rollout_length": 32,
+    "batch_size": 256,
+    "epochs": 8,
+    "gamma": 0.98,
+    "lambda_": 0.9,
+    "lr": "3e-3:1e-4:100000",
+    "hidden": [64],
+    "memory_size": 32,
+    "sequence_length": 8,
+    "norm_obs": True,
+    "norm_rewards": True,
+}
+
+TASKS = {
+    "ppo-cartpole": Task("ppo", "CartPole-v1", seeds=5),
+    "ppo-pendulum": Task("ppo", "Pendulum-v1", seeds=5),
+    "ddpg-pendulum": Task("ddpg", "Pendulum-v1", seeds=5),
+    "sac-pendulum": Task("sac", "Pendulum-v1", seeds=5),
+    "ppo-acrobot": Task("ppo", "Acrobot-v1"),
+    "dqn-cartpole": Task("dqn", "CartPole-v1"),
+    "a2c-cartpole": Task("a2c", "CartPole-v1"),
+    "discrete-sac-cartpole": Task("discrete-sac", "CartPole-v1"),
+    "ppo-gru-hidden-cartpole": Task("ppo", HIDDEN, changes={**RECURRENT, "memory": "gru"}),
+    "ppo-plain-hidden-cartpole": Task("ppo", HIDDEN, changes=RECURRENT),
+    "sac-hindsight-pointmaze": Task("sac", "PointMaze_UMaze-v3"),
+    "ppo-halfcheetah": Task("ppo", "HalfCheetah-v4", episodes=10),
+    "ppo-hopper": Task("ppo", "Hopper-v4", episodes=10),
+    "ppo-walker2d": Task("ppo", "Walker2d-v4", episodes=10),
+    "sac-halfcheetah": Task("sac", "HalfCheetah-v4", episodes=10),
+    "sb3-sac-halfcheetah": Task("sb3", "HalfCheetah-v4", episodes=10),
+    "td3-halfcheetah": Task("td3", "HalfCheetah-v4", episodes=10),
+    "ddpg-halfcheetah": Task("ddpg", "HalfCheetah-v4", episodes=10),
+    "discrete-sac-run-and-gun": Task("discrete-sac", "COOM/run_and_gun-v0", episodes=30, deterministic=False),
+    "ppo-run-and-gun": Task("ppo", "COOM/run_and_gun-v0", episodes=30, deterministic=False),
+}
+
+
+def run_one(name: str, seed: int) -> None:
+    """Train on one thread, then evaluate the last policy on seeds that it did not train on."""
+    tune_process(1)
+    task, folder = TASKS[name], RUNS / name / f"seed{seed}"
+    if task.algo == "sb3":
+        from benchmarks import sb3_reference
+
+        actor, steps = sb3_reference.trained_actor(seed, folder), sb3_reference.STEPS
+    else:
+        agent = ALGORITHMS[task.algo](task.env, rl.preset(task.algo, task.env, **task.changes), seed=seed)
+        steps = preset_steps(task.algo, task.env)
+        rl.train(agent, steps, folder, eval_period=None, save_buffer=False, keep_checkpoints=1, progress=False)
+        agent.close()
+        actor, steps = agent.policy, agent.steps
+    episodes = rl.envs.read_episodes(folder)
+    env = ensure_vec_env(EnvRecipe(id=task.env), num_envs=2 if "COOM" in task.env else 10)
+    result = rl.rl_evaluate(
+        env, actor, task.episodes, save_info=True, seed=EVALUATION_SEED, deterministic=task.deterministic
+    )
+    env.close()
+    last_infos = [infos[-1] for infos in result["info"]]
+    figures = {
+        "steps": steps,
+        "eval_return": result["mean_reward"],
+        "train_return": float(episodes.rewards[-(100 if len(episodes) > 500 else 10) :].mean()),
+        **{
+            key: float(np.mean([info[key] for info in last_infos]))
+            for key in ("success", "kills")
+            if key in last_infos[0]
+        },
+        "seconds": float(episodes.times[-1]),
+        "cpu_seconds": time.process_time(),
+        "peak_gb": resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1e6,
+    }
+    (folder / "result.json").write_text(json.dumps(figures))
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("names", nargs="*", metavar="NAME", help=f"any of {', '.join(TASKS)}; all by default")
+    parser.add_argument("--seed", type=int, help="run this one seed of one task, in this process")
+    parser.add_argument("--report", action="store_true", help="only write the table and the curves")
+    args = parser.parse_args()
+    if args.seed is not None:
+        return run_one(*args.names, args.seed)
+    for name in [] if args.report else args.names or TASKS:
+        for seed in range(TASKS[name].seeds):
+            if not (RUNS / name / f"seed{seed}" / "result.json").exists():
+                subprocess.run([sys.executable, "-m", "benchmarks.learning", name, "--seed", str(seed)], check=True)
+    from benchmarks.learning_report import report
+
+    report(TASKS, RUNS, RESULTS)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,42 @@
+"""`rl host` and `rl calibrate`, for games played through the screen."""
+
+import argparse
+from pathlib import Path
+from typing import Any
+
+from rl.cli import arguments
+
+PROFILE_HELP = "a game's TOML profile, or elden-ring"
+
+
+def add_commands(commands: Any) -> None:
+    parser = commands.add_parser("host", help="press a game's keys for an agent")
+    parser.add_argument("profile", metavar="PROFILE", help=PROFILE_HELP)
+    parser.add_argument("--address", default="127.0.0.1", help="where to listen (default: loopback)")
+    parser.add_argument("--port", type=arguments.whole_number, help="(default: 8642; 0 picks a free one)")
+    parser.set_defaults(run=host)
+
+    parser = commands.add_parser("calibrate", help="draw a profile's regions and readings on a frame")
+    parser.add_argument("profile", metavar="PROFILE", help=PROFILE_HELP)
+    parser.add_argument("--source", help="a picture, video, stream or device (default: the profile's)")
+    parser.add_argument(
+        "--out", type=Path, default=Path("calibration.png"), metavar="FILE", help="(default: calibration.png)"
+    )
+    parser.set_defaults(run=calibrate)
+
+
+def host(args: argparse.Namespace) -> None:
+    from rl.envs.screen.host import serve
+    from rl.envs.screen.tokens import DEFAULT_PORT
+
+    serve(args.profile, address=args.address, port=DEFAULT_PORT if args.port is None else args.port)
+
+
+def calibrate(args: argparse.Namespace) -> None:
+    from rl.envs.screen import calibration
+
+    for name, reading in calibration.calibrate(args.profile, args.out, source=args.source).items():
+        print(
+            f"{name}: {('found' if reading else 'not found') if isinstance(reading, bool) else format(reading, '.1%')}"
+        )
+    print(args.out)

@@ -1,0 +1,138 @@
+"""`rl eval`, `rl record`, `rl export`, `rl plot` and `rl check`."""
+
+import argparse
+import contextlib
+import json
+import statistics
+from collections.abc import Callable, Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+from rl._support import require
+from rl.cli import arguments
+from rl.envs.check import check_env
+from rl.envs.ensure import ensure_vec_env
+from rl.envs.recipe import EnvRecipe
+from rl.envs.vector import VecEnv
+from rl.eval import export_policy, plot_runs, rl_evaluate, rl_record
+from rl.nn.policies import Policy
+from rl.run.checkpoint_format import find_checkpoint
+from rl.run.checkpoints import load_policy, restore_policy
+from rl.run.config_file import read_config
+from rl.run.tuning import tune_process
+
+DIR_HELP = "a run's folder (its latest checkpoint), or a checkpoint such as DIR/best"
+
+
+def add_commands(commands: Any) -> None:
+    parser = _add_playing(commands, "eval", "play episodes and print their returns", evaluate, episodes=20)
+    parser.add_argument("--json", action="store_true", help="print every episode, as JSON")
+
+    parser = _add_playing(commands, "record", "record episodes to a video", record, episodes=1)
+    parser.add_argument("file", type=Path, metavar="FILE", help=".mp4, .gif, .mkv, .mov or .avi")
+    parser.add_argument("--fps", type=float, help="(default: the environment's)")
+
+    parser = commands.add_parser("export", help="write the policy for torch.export or ONNX")
+    parser.add_argument("dir", type=Path, metavar="DIR", help=DIR_HELP)
+    parser.add_argument("file", type=Path, metavar="FILE", help=".pt2 or .onnx")
+    parser.set_defaults(run=export)
+
+    parser = commands.add_parser("plot", help="draw learning curves")
+    parser.add_argument("dirs", type=Path, nargs="+", metavar="DIR", help="runs, folders of seeds, or monitor files")
+    parser.add_argument("--out", type=Path, required=True, metavar="FILE", help=".png, .svg or .pdf")
+    parser.add_argument("--x", choices=["steps", "time"], default="steps")
+    parser.add_argument("--metric", help="a column of monitor.csv (default: the return)")
+    parser.add_argument("--window", type=arguments.count, help="episodes to average over")
+    parser.add_argument("--title")
+    parser.set_defaults(run=plot)
+
+    parser = commands.add_parser("check", help="find what would ruin training on an environment")
+    parser.add_argument("env", metavar="ENV", help="a Gymnasium id, module:Id or module:factory")
+    parser.add_argument("--steps", type=arguments.count, default=1000, help="how many to play (default: 1000)")
+    parser.add_argument("--buffer-size", type=arguments.count, default=1_000_000, help="(default: 1000000)")
+    parser.add_argument("--config", type=Path, metavar="FILE.toml", help="apply the file's [env] table")
+    arguments.add_env_args(parser)
+    parser.set_defaults(run=check)
+
+
+def evaluate(args: argparse.Namespace) -> None:
+    with _stored(args) as (env, policy):
+        save_info = not args.json and bool(env.metadata.get("info_keys"))
+        result = rl_evaluate(
+            env, policy, args.episodes, save_info=save_info, seed=args.seed, deterministic=not args.stochastic
+        )
+    assert result is not None
+    print(json.dumps(result) if args.json else summary(result, env))
+
+
+def record(args: argparse.Namespace) -> None:
+    with _stored(args) as (env, policy):
+        fps = env.metadata.get("render_fps") or 30 if args.fps is None else args.fps
+        result = rl_record(
+            env, policy, args.episodes, args.file, fps=fps, seed=args.seed, deterministic=not args.stochastic
+        )
+    assert result is not None
+    print(f"{args.file}: {summary(result, env)}")
+
+
+def export(args: argparse.Namespace) -> None:
+    export_policy(load_policy(args.dir), args.file)
+    print(args.file)
+
+
+def plot(args: argparse.Namespace) -> None:
+    plot_runs(args.dirs, args.out, x=args.x, metric=args.metric, window=args.window, title=args.title)
+    print(args.out)
+
+
+def check(args: argparse.Namespace) -> int:
+    """The status is 1 if there is an error among the findings."""
+    values = read_config(args.config, None).env
+    recipe = EnvRecipe.from_dict(
+        {**values, "id": args.env, "args": {**values.get("args", {}), **arguments.env_args(args)}}
+    )
+    findings = check_env(recipe, steps=args.steps, buffer_size=args.buffer_size)
+    for finding in findings:
+        print(f"{finding.level}: {finding.message}")
+    levels = {finding.level for finding in findings}
+    if levels <= {"note"}:
+        print("no problems found")
+    return int("error" in levels)
+
+
+def summary(result: Mapping[str, Any], env: VecEnv) -> str:
+    rewards = result["episode_rewards"]
+    parts = [
+        f"mean return {result['mean_reward']:.2f} +/- {statistics.pstdev(rewards):.2f} "
+        f"over {len(rewards)} episode{'s' * (len(rewards) > 1)}",
+        f"mean length {result['mean_length']:.1f}",
+    ]
+    if "success_rate" in result:
+        parts.append(f"success rate {result['success_rate']:.0%}")
+    for key in env.metadata.get("info_keys", ()):
+        values = [infos[-1].get(key) for infos in result.get("info", ())]
+        if numbers := [value for value in values if isinstance(value, int | float)]:
+            parts.append(f"{key} {statistics.fmean(numbers):.4g}")
+    return ", ".join(parts)
+
+
+def _add_playing(commands: Any, name: str, text: str, run: Callable[..., None], episodes: int) -> Any:
+    parser = commands.add_parser(name, help=text)
+    parser.add_argument("dir", type=Path, metavar="DIR", help=DIR_HELP)
+    parser.add_argument("--episodes", type=arguments.count, default=episodes, help=f"(default: {episodes})")
+    parser.add_argument("--seed", type=arguments.whole_number, default=0, help="(default: 0)")
+    parser.add_argument("--stochastic", action="store_true", help="sample actions, and don't take the likeliest")
+    parser.add_argument("--device", default="cpu", help="cpu (the default), cuda, mps or auto")
+    arguments.add_stored_env(parser)
+    parser.set_defaults(run=run)
+    return parser
+
+
+@contextlib.contextmanager
+def _stored(args: argparse.Namespace) -> Iterator[tuple[VecEnv, Policy]]:
+    require(args.dir.exists(), f"{args.dir} doesn't exist: give {DIR_HELP}")
+    tune_process(1)
+    checkpoint = find_checkpoint(args.dir, only="policy")
+    policy = restore_policy(checkpoint, args.device)
+    with contextlib.closing(ensure_vec_env(arguments.env_of(checkpoint.manifest, args))) as env:
+        yield env, policy

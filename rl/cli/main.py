@@ -1,0 +1,53 @@
+"""Picks the subcommand, and turns errors and warnings into single lines."""
+
+import os
+import sys
+import warnings
+from collections.abc import Sequence
+from typing import Any
+
+from tqdm import tqdm
+
+from rl.cli import games, inspection, training
+from rl.cli.arguments import Parser
+from rl.errors import DivergenceError, EnvError, UsageError
+
+INTERRUPTED = 130
+
+
+def make_parser() -> Parser:
+    parser = Parser(prog="rl", description="Reinforcement learning in pure PyTorch.")
+    commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
+    for module in training, inspection, games:
+        module.add_commands(commands)
+    return parser
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    """Run the command. The status is 0, 2 for a user's mistake, or 1 for a failure on the way."""
+    argv = list(sys.argv[1:] if argv is None else argv)
+    if os.getcwd() not in sys.path:
+        sys.path.append(os.getcwd())  # for module:factory; last, so that no file here hides an installed one
+    with warnings.catch_warnings():
+        warnings.showwarning = _show_warning
+        try:
+            args, rest = make_parser().parse_known_args(argv)
+            if rest and args.run is not training.train:
+                raise UsageError(f"unrecognized arguments: {' '.join(rest)}: see rl {argv[0]} --help")
+            args.argv, args.rest = argv, rest
+            return int(args.run(args) or 0)
+        except UsageError as error:
+            return _fail(error, 2)
+        except (EnvError, DivergenceError, OSError) as error:
+            return _fail(error, 1)
+        except KeyboardInterrupt:
+            return INTERRUPTED
+
+
+def _fail(error: Exception, status: int) -> int:
+    print(f"rl: error: {' '.join(str(error).split())}", file=sys.stderr)
+    return status
+
+
+def _show_warning(message: Warning | str, *_: Any, **__: Any) -> None:
+    tqdm.write(f"rl: warning: {' '.join(str(message).split())}", file=sys.stderr)

@@ -1,0 +1,169 @@
+"""Learns on a thread beside the actor, which never waits for it."""
+
+import contextlib
+import copy
+import threading
+import time
+from collections import deque
+from collections.abc import Iterator
+from typing import Any, Self
+
+from torch import Tensor
+
+from rl._settings import Count, checked
+from rl._support import require
+from rl.algos.off_policy import OffPolicyAgent
+from rl.nn.actor_critic import ActorCritic
+from rl.run.algorithms import AnyAgent
+
+COLLECT_SECONDS = 0.25
+IDLE_SECONDS = 0.002
+MOST_STEPS_OWED = 1000.0  # a learner that fell behind makes up for no more than this
+
+
+class BackgroundLearner:
+    """Stands in for the agent in a loop: `collect()` acts, and `update()` only fetches the learner's metrics.
+
+    The actor picks up new weights between steps. An on-policy rollout keeps the log-probabilities of the
+    policy that acted, and is dropped if it began more than `max_lag` updates ago. An off-policy learner takes
+    at most the gradient steps that its config asks for, and reports the `update_ratio` that it achieved.
+    Timing decides what is learned when, so these runs don't repeat bit for bit.
+    """
+
+    def __init__(self, agent: AnyAgent, *, max_lag: int = 1) -> None:
+        require(agent.peers.size == 1, "ranks must update together, so they can't learn in the background")
+        require(agent.acting_policy is agent.policy, "this agent already has a background learner")
+        self._agent, self._max_lag = agent, checked("max_lag", max_lag, Count)
+        self._is_off_policy = isinstance(agent, OffPolicyAgent)
+        acting = agent._acting_policy = copy.deepcopy(agent.policy)
+        if isinstance(acting, ActorCritic):
+            acting.scores_while_acting = True  # the weights may change before the rollout ends
+        self._acting_tensors = [*acting.parameters(), *acting.buffers()]
+        self._trained_tensors = [*agent.policy.parameters(), *agent.policy.buffers()]
+        # The threads talk through these deques, whose appends and pops need no lock.
+        self._inbox: deque[tuple[int, Any]] = deque(maxlen=None if self._is_off_policy else 1)
+        self._weights: deque[tuple[int, list[Tensor]]] = deque(maxlen=1)
+        self._metrics: deque[dict[str, float]] = deque(maxlen=1000)
+        self._updates = self._acting_version = self._sent = self._taken = 0
+        self._owed = 0.0
+        self._experience = self._play()
+        self._error: BaseException | None = None
+        self._busy, self._pausing, self._closing = threading.Lock(), False, False
+        self._thread = threading.Thread(target=self._learn, name="learner", daemon=True)
+        self._thread.start()
+
+    def collect(self) -> int:
+        """Act until an episode ends, or for a moment. Returns the number of transitions."""
+        agent, deadline = self._agent, time.monotonic() + COLLECT_SECONDS
+        before, agent.data.collector.episodes = agent.steps, []
+        while True:
+            self._raise_any_crash()
+            next(self._experience)
+            if agent.between_episodes or time.monotonic() > deadline:
+                return int(agent.steps - before)
+
+    def update(self) -> dict[str, float]:
+        """The mean metrics of the updates that have finished since the last call. Empty if none has."""
+        self._raise_any_crash()
+        reports = [self._metrics.popleft() for _ in range(len(self._metrics))]
+        values = {
+            name: [report[name] for report in reports if name in report] for name in {n: 0 for r in reports for n in r}
+        }
+        return {name: sum(found) / len(found) for name, found in values.items()}
+
+    @contextlib.contextmanager
+    def paused(self) -> Iterator[None]:
+        """Wait for the update under way, and hold the learner, so that the agent can be saved or evaluated."""
+        self._pausing = True
+        try:
+            with self._busy:
+                self._raise_any_crash()
+                if self._is_off_policy:
+                    self._absorb_steps()
+                yield
+        finally:
+            self._pausing = False
+
+    def close(self) -> None:
+        """Stop the learner, and give the agent back to the foreground."""
+        self._closing = True
+        self._thread.join()
+        self._agent._acting_policy = None
+        self._raise_any_crash()
+        if isinstance(self._agent, OffPolicyAgent):
+            self._absorb_steps()
+            self._agent.gradient_steps_due()  # forgives the steps that are owed
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def _raise_any_crash(self) -> None:
+        if self._error is not None:
+            raise self._error
+
+    def _play(self) -> Iterator[None]:
+        while True:
+            self._take_new_weights()
+            version = self._acting_version
+            for item in self._agent.data.experience():
+                if item is not None:
+                    self._sent += 1
+                    self._inbox.append((version, item))
+                yield
+                self._take_new_weights()
+
+    def _take_new_weights(self) -> None:
+        if self._weights:
+            self._acting_version, weights = self._weights.pop()
+            for tensor, new in zip(self._acting_tensors, weights, strict=True):
+                tensor.data = new
+
+    def _learn(self) -> None:
+        try:
+            while not self._closing:
+                metrics = None
+                if not self._pausing:
+                    with self._busy:
+                        metrics = self._off_policy_update() if self._is_off_policy else self._on_policy_update()
+                if metrics is None:
+                    time.sleep(IDLE_SECONDS)
+                    continue
+                self._weights.append((self._updates, [tensor.detach().clone() for tensor in self._trained_tensors]))
+                self._metrics.append(metrics)
+        except BaseException as error:
+            self._error = error
+
+    def _on_policy_update(self) -> dict[str, float] | None:
+        if not self._inbox:
+            return None
+        version, rollout = self._inbox.pop()
+        if (lag := self._updates - version) > self._max_lag:
+            return None
+        self._agent.data.absorb(rollout)
+        metrics = self._agent.update()
+        self._updates += 1
+        return {**metrics, "policy_lag": float(lag), "rollouts_used": self._updates / self._sent}
+
+    def _off_policy_update(self) -> dict[str, float] | None:
+        self._absorb_steps()
+        if self._owed < 1:
+            return None
+        metrics = self._agent.update()
+        self._owed -= 1
+        self._updates += 1
+        return {**metrics, "update_ratio": self._updates / self._taken}
+
+    def _absorb_steps(self) -> None:
+        data, config = self._agent.data, self._agent.config
+        assert hasattr(data, "warm_up_left")
+        is_periodic = config.gradient_steps and config.update_period
+        wanted_ratio = config.gradient_steps / (config.update_period * data.nenv) if is_periodic else 1.0
+        for _ in range(len(self._inbox)):
+            _, step = self._inbox.popleft()
+            data.absorb(step)
+            if not data.warm_up_left:
+                self._taken += len(step.lanes)
+                self._owed = min(self._owed + wanted_ratio * len(step.lanes), MOST_STEPS_OWED)

@@ -1,0 +1,185 @@
+"""Saves and loads agents and policies."""
+
+import contextlib
+import shutil
+import time
+import warnings
+import weakref
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from rl._machine import Device, resolve_device
+from rl._settings import Count, Positive, checked
+from rl._spaces import space_from_json
+from rl._support import require
+from rl._text import PathLike
+from rl.algos.agent import place
+from rl.envs.ensure import EnvLike
+from rl.errors import CheckpointError, DivergenceError, UsageError
+from rl.nn.architecture import Architecture, Networks
+from rl.nn.peers import ALONE, Peers
+from rl.nn.policies import Policy
+from rl.run.algorithms import AnyAgent
+from rl.run.checkpoint_format import CHECKPOINTS, Checkpoint, find_checkpoint, numbered_checkpoints, write_checkpoint
+from rl.run.description import describe, stored_algorithm, stored_config, stored_env, stored_networks
+
+BOOKMARKS: weakref.WeakKeyDictionary[AnyAgent, dict[str, Any]] = weakref.WeakKeyDictionary()
+"""Each agent's place in its run: which run, and how long its logs were. It is saved with the agent."""
+
+
+def save(agent: AnyAgent, path: PathLike, *, buffer: bool = True) -> None:
+    """Write a checkpoint to the folder `path`, whole or not at all. `buffer=False` leaves out the replay buffer."""
+    require(not Path(path, "run.json").exists(), f"{path} holds a run: save to a folder of its own")
+    save_as(agent, path, buffer, agent.peers)
+
+
+def save_as(agent: AnyAgent, path: PathLike, buffer: bool, peers: Peers, **notes: Any) -> None:
+    state = agent.state_dict()
+    for name, part in state.items():
+        tensors = part.values() if isinstance(part, dict) else [part]
+        if not all(tensor.isfinite().all() for tensor in tensors if isinstance(tensor, torch.Tensor)):
+            raise DivergenceError(f"the agent's {name} is no longer finite, so it is not saved: lower lr")
+    if not buffer:
+        state["data"].pop("replay", None)
+    description = {"steps": agent.steps, **describe(agent), "bookmark": BOOKMARKS.get(agent), **notes}
+    write_checkpoint(path, description, state.pop("policy"), state, peers)
+
+
+def load(
+    path: PathLike,
+    env: EnvLike = None,
+    *,
+    device: Device = "cpu",
+    algo: type[AnyAgent] | None = None,
+    config: Any = None,
+    networks: Networks | None = None,
+    distributed: bool = False,
+) -> Any:
+    """An agent that trains on from the checkpoint at `path`, or from the latest whole one of the run there.
+
+    Loading runs no code that a file names. So give again whatever was your own code: the `env`, the class as
+    `algo`, the `networks`, or a `config` that held functions. A `config` also serves to change settings.
+    """
+    return restore(find_checkpoint(path), env, device, algo, config, networks, distributed)
+
+
+def restore(
+    checkpoint: Checkpoint,
+    env: EnvLike,
+    device: Device,
+    algo: type[AnyAgent] | None = None,
+    config: Any = None,
+    networks: Networks | None = None,
+    distributed: bool = False,
+) -> AnyAgent:
+    manifest = checkpoint.manifest
+    algo = stored_algorithm(manifest, algo, to_train=True)
+    config = config or stored_config(manifest, algo, to_train=True)
+    env, networks = stored_env(manifest, env), stored_networks(manifest, networks)
+    agent = algo(env, config, seed=manifest["seed"], device=device, networks=networks, distributed=distributed)
+    with contextlib.ExitStack() as on_failure:
+        on_failure.callback(agent.close)
+        agent.require_same_spaces(
+            space_from_json(manifest["observation_space"]), space_from_json(manifest["action_space"])
+        )
+        ranks = len(manifest["files"]) - 1
+        require(agent.peers.size in (1, ranks), f"{checkpoint.folder} is of {ranks} ranks: start as many, or one")
+        state = checkpoint.read(f"state{agent.peers.rank}")
+        state["data"]["steps"] = manifest["steps"] // agent.peers.size
+        if "_learned_until" in state and agent.peers.size != manifest["world_size"]:
+            state["_learned_until"] = state["data"]["steps"]
+        if hasattr(agent.data, "buffer") and "replay" not in state["data"]:
+            warnings.warn(
+                f"{checkpoint.folder} has no replay buffer, so the resume is not exact: it refills", stacklevel=3
+            )
+        with _fitting(checkpoint):
+            agent.load_state_dict({"policy": checkpoint.read("policy"), **state})
+        on_failure.pop_all()
+    if manifest["bookmark"]:
+        BOOKMARKS[agent] = manifest["bookmark"]
+    return agent
+
+
+def load_policy(
+    path: PathLike, *, device: Device = "cpu", algo: type[AnyAgent] | None = None, networks: Networks | None = None
+) -> Policy:
+    """The policy alone, which needs no environment. `path` is as for `load`."""
+    return restore_policy(find_checkpoint(path, only="policy"), device, algo, networks)
+
+
+def restore_policy(
+    checkpoint: Checkpoint, device: Device, algo: type[AnyAgent] | None = None, networks: Networks | None = None
+) -> Policy:
+    manifest = checkpoint.manifest
+    algo = stored_algorithm(manifest, algo, to_train=False)
+    config = stored_config(manifest, algo, to_train=False)
+    spaces = space_from_json(manifest["observation_space"]), space_from_json(manifest["action_space"])
+    with torch.random.fork_rng(devices=[]):
+        policy: Policy = algo.make_policy(Architecture(*spaces, config, stored_networks(manifest, networks)), config)
+    with _fitting(checkpoint):
+        policy.load_state_dict(checkpoint.read("policy"))
+    return place(policy, resolve_device(device)).eval().requires_grad_(False)
+
+
+class Checkpointer:
+    """Keeps an agent's latest few checkpoints in `folder`, where `load(folder)` finds them.
+
+    One is due every `period` steps, and after `seconds` without one.
+    """
+
+    def __init__(
+        self,
+        agent: AnyAgent,
+        folder: PathLike,
+        *,
+        period: int | None = None,
+        seconds: float | None = 300.0,
+        keep: int = 3,
+        buffer: bool = True,
+    ) -> None:
+        self._agent, self._folder, self._buffer = agent, Path(folder), buffer
+        self._period: int | None = checked("period", period, Count | None)
+        self._seconds: float | None = checked("seconds", seconds, Positive | None)
+        self._keep: int = checked("keep", keep, Count)
+        self._saved_steps, self._saved_time = agent.steps, time.monotonic()
+
+    @property
+    def is_due(self) -> bool:
+        by_steps = self._period is not None and self._agent.steps // self._period > self._saved_steps // self._period
+        by_time = self._seconds is not None and time.monotonic() - self._saved_time >= self._seconds
+        return self._agent.peers.any(by_steps or by_time)
+
+    def save(self) -> None:
+        agent, folder = self._agent, self._folder / CHECKPOINTS
+        save_as(agent, folder / f"{agent.steps:010d}", self._buffer, agent.peers)
+        if agent.peers.rank == 0:
+            earlier = [path for path in numbered_checkpoints(folder) if int(path.name) <= agent.steps]
+            for old in earlier[: -self._keep]:
+                old.rename(old.with_name(f".{old.name}.partial"))  # so that a kill leaves no half-deleted one
+            for leftover in folder.glob(".*.partial"):
+                shutil.rmtree(leftover)
+        self._saved_steps, self._saved_time = agent.steps, time.monotonic()
+
+    def save_if_best(self, score: float) -> None:
+        """Keep the agent as `folder/best`, without its replay buffer, unless a higher score is there."""
+        best = self._folder / "best"
+        with contextlib.suppress(CheckpointError):
+            if find_checkpoint(best, only="policy").manifest["score"] > score:
+                return
+        save_as(self._agent, best, False, ALONE, score=score)
+
+
+@contextlib.contextmanager
+def _fitting(checkpoint: Checkpoint) -> Iterator[None]:
+    try:
+        yield
+    except RuntimeError as error:
+        if "state_dict" not in str(error):
+            raise
+        detail = " ".join(str(error).split())[:300]
+        raise UsageError(
+            f"{checkpoint.folder} doesn't fit these networks; give the ones it trained with: {detail}"
+        ) from error

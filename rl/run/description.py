@@ -1,0 +1,146 @@
+"""Describes an agent as JSON, and finds its parts again without running code that the JSON names."""
+
+import dataclasses
+import importlib.metadata
+import json
+import platform
+import shlex
+from collections.abc import Mapping
+from typing import Any
+
+import gymnasium
+import numpy as np
+import torch
+
+from rl._settings import CUSTOM_FUNCTION
+from rl._spaces import space_to_json
+from rl._support import require
+from rl.envs.ensure import EnvLike
+from rl.envs.recipe import EnvRecipe
+from rl.errors import UsageError
+from rl.nn.architecture import Networks
+from rl.run.algorithms import ALGORITHMS, AnyAgent
+
+# Their arguments name programs to start and hosts to send keys to.
+REACH_OUTSIDE = "Torcs", "ScreenGame"
+
+
+class EnvNeeded(UsageError):
+    """The stored environment is not made unless the user names it again. `flags` would do that."""
+
+    def __init__(self, message: str, flags: list[str]) -> None:
+        super().__init__(message)
+        self.flags = flags
+
+
+def describe(agent: AnyAgent) -> dict[str, Any]:
+    is_built_in = type(agent) in ALGORITHMS.values()
+    return {
+        "algo": agent.name,
+        "custom_class": None if is_built_in else type(agent).__qualname__,
+        "custom_networks": [name for name, part in vars(agent.networks).items() if part is not None],
+        "env": _describe_env(agent.env.source),
+        "num_envs": agent.env.num_envs,
+        "observation_space": space_to_json(agent.policy.observation_space),
+        "action_space": space_to_json(agent.policy.action_space),
+        "config": agent.config.to_dict(),
+        "seed": agent.seed,
+        "device": str(agent.device),
+        "threads": torch.get_num_threads(),
+        "world_size": agent.peers.size,
+        "versions": {
+            "plain-rl": _own_version(),
+            "python": platform.python_version(),
+            **{module.__name__: str(module.__version__) for module in (torch, np, gymnasium)},
+        },
+    }
+
+
+def stored_env(description: Mapping[str, Any], env: EnvLike = None, args: Mapping[str, Any] | None = None) -> EnvLike:
+    """The environment to use with a stored agent. An id gets the preprocessing that the agent trained with."""
+    if env is not None and not isinstance(env, str):
+        return env
+    if description["env"] is None:
+        if env is None:
+            message = "this agent's environment was made in Python, so it must be given again, as env="
+            raise EnvNeeded(message, ["--env", "MODULE:FACTORY"])
+        return EnvRecipe(id=env, args=dict(args or {}))
+    recipe = EnvRecipe.from_dict(description["env"])
+    if env not in (None, recipe.id):
+        return dataclasses.replace(recipe, id=env, args=dict(args or {}))
+    if ":" not in recipe.id and not any(name in recipe.id for name in REACH_OUTSIDE):
+        return dataclasses.replace(recipe, args={**recipe.args, **(args or {})})
+    if env is None or (recipe.args and not args):
+        flags = [part for name, value in recipe.args.items() for part in ("--env-arg", f"{name}={_as_flag(value)}")]
+        given = f"EnvRecipe(**{description['env']!r})" if recipe.args else repr(recipe.id)
+        message = f"loading runs no code that a file names: if you trust {shlex.quote(recipe.id)}, pass env={given}"
+        raise EnvNeeded(message, ["--env", recipe.id, *flags])
+    return dataclasses.replace(recipe, args=dict(args or {}))
+
+
+def stored_algorithm(description: Mapping[str, Any], algo: type[AnyAgent] | None, *, to_train: bool) -> type[AnyAgent]:
+    if algo is not None:
+        require(algo.name == description["algo"], f"this agent is a {description['algo']}, not a {algo.name}")
+        return algo
+    require(
+        description["algo"] in ALGORITHMS and not (to_train and description["custom_class"]),
+        f"this agent is of your own class {description['custom_class']}: load it in Python, with that class as algo=",
+    )
+    return ALGORITHMS[description["algo"]]
+
+
+def stored_config(description: Mapping[str, Any], algo: type[AnyAgent], *, to_train: bool) -> Any:
+    values = description["config"]
+    functions = [name for name, value in values.items() if value == CUSTOM_FUNCTION]
+    require(
+        not (to_train and functions),
+        f"{' and '.join(functions)} was a function of your own, which is not stored: load it in Python, with config=",
+    )
+    known = {field.name for field in dataclasses.fields(algo.config_class)}
+    return algo.config_class.from_dict(
+        {name: value for name, value in values.items() if name not in functions and (to_train or name in known)}
+    )
+
+
+def stored_networks(description: Mapping[str, Any], networks: Networks | None) -> Networks:
+    networks = networks or Networks()
+    missing = [name for name in description["custom_networks"] if getattr(networks, name, None) is None]
+    require(
+        not missing,
+        f"this agent has your own {' and '.join(missing)}, and code is not stored: load it in Python, with networks=",
+    )
+    return networks
+
+
+def _describe_env(source: Any) -> dict[str, Any] | None:
+    if not isinstance(source, EnvRecipe):
+        return None
+    try:
+        described: dict[str, Any] = json.loads(json.dumps(source.to_dict(), allow_nan=False, default=_path_as_text))
+    except (TypeError, ValueError):
+        return None
+    return described
+
+
+def _path_as_text(value: Any) -> Any:
+    if not hasattr(value, "__fspath__"):
+        raise TypeError
+    return value.__fspath__()
+
+
+def _as_flag(value: Any) -> str:
+    """The inverse of how `--env-arg` reads a value: JSON, or else plain text."""
+    try:
+        json.loads(value)
+    except json.JSONDecodeError:
+        return str(value)
+    except TypeError:
+        pass
+    return json.dumps(value)
+
+
+def _own_version() -> str:
+    try:
+        return importlib.metadata.version("plain-rl")
+    except importlib.metadata.PackageNotFoundError:
+        return "unknown"

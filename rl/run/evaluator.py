@@ -1,0 +1,58 @@
+"""Evaluates an agent now and then while it trains."""
+
+from pathlib import Path
+
+from rl._settings import Count, checked
+from rl._support import require
+from rl._text import PathLike
+from rl.envs.ensure import EnvLike, ensure_vec_env, is_source
+from rl.eval.evaluate import rl_evaluate
+from rl.eval.record import CANT_RENDER, rl_record
+from rl.run.algorithms import AnyAgent
+
+EVALUATION_SEED = 1_000_000
+
+
+class Evaluator:
+    """Plays `episodes` episodes of `env`, from the same seeds each time. One is due every `period` steps.
+
+    With `videos`, each evaluation also records an episode into that folder.
+    """
+
+    def __init__(
+        self,
+        agent: AnyAgent,
+        env: EnvLike,
+        *,
+        period: int = 25_000,
+        episodes: int = 5,
+        deterministic: bool = True,
+        videos: PathLike | None = None,
+    ) -> None:
+        self._agent, self._deterministic, self._videos = agent, deterministic, videos
+        self._period: int = checked("period", period, Count)
+        self._episodes: int = checked("episodes", episodes, Count)
+        self._env = ensure_vec_env(env, num_envs=min(episodes, agent.env.num_envs) if is_source(env) else None)
+        self._owns_env = self._env is not env
+        agent.require_same_spaces(self._env.single_observation_space, self._env.single_action_space)
+        require(videos is None or self._env.render_mode, CANT_RENDER)
+        self.evaluated_steps = agent.steps
+
+    @property
+    def is_due(self) -> bool:
+        return bool(self._agent.steps // self._period > self.evaluated_steps // self._period)
+
+    def evaluate(self) -> dict[str, float]:
+        """`eval_reward`, `eval_length`, and `eval_success_rate` where the environment reports success."""
+        policy, self.evaluated_steps = self._agent.policy, self._agent.steps
+        result = rl_evaluate(self._env, policy, self._episodes, seed=EVALUATION_SEED, deterministic=self._deterministic)
+        assert result is not None
+        if self._videos is not None:
+            video = Path(self._videos, f"{self.evaluated_steps:010d}.mp4")
+            rl_record(self._env, policy, 1, video, seed=EVALUATION_SEED, deterministic=self._deterministic)
+        names = {"mean_reward": "eval_reward", "mean_length": "eval_length", "success_rate": "eval_success_rate"}
+        return {name: result[key] for key, name in names.items() if key in result}
+
+    def close(self) -> None:
+        if self._owns_env:
+            self._env.close()

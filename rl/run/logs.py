@@ -1,0 +1,169 @@
+"""Turns an agent's episodes and metrics into rows of a run's logs."""
+
+import math
+import time
+import warnings
+from collections import Counter, defaultdict, deque
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+from typing import Any
+
+from gymnasium import spaces
+
+from rl._csv import CsvLog
+from rl._settings import Count, checked
+from rl._support import import_extra
+from rl._text import PathLike
+from rl.data.episodes import Episode
+from rl.envs.monitor import EpisodeLog
+from rl.run.algorithms import AnyAgent
+from rl.run.checkpoints import BOOKMARKS
+
+RECENT_EPISODES = 20
+MOST_LOGGED_ACTIONS = 32
+SATURATED, SATURATED_STEPS = 0.95, 3000
+
+
+class Logger:
+    """Writes `monitor.csv` and `metrics.csv` in `folder`, or with None, only keeps the latest figures.
+
+    Call `add` after each update, and `write` when a row `is_due`, every `period` steps. Call `flush` before
+    saving the agent: the logs of a loaded agent are then cut back to where it was saved.
+    """
+
+    def __init__(
+        self,
+        agent: AnyAgent,
+        folder: PathLike | None,
+        *,
+        period: int = 1000,
+        info_keys: Iterable[str] = (),
+        tensorboard: bool = False,
+    ) -> None:
+        self._agent, self._period = agent, checked("period", period, Count)
+        self._info_keys = list(dict.fromkeys([*agent.env.metadata.get("info_keys", ()), *info_keys]))
+        self._recent: deque[Episode] = deque(maxlen=RECENT_EPISODES)
+        self._sums: defaultdict[str, float] = defaultdict(float)
+        self._counts: Counter[str] = Counter()
+        self._written_steps = self._unsaturated_steps = agent.steps
+        self._written_time = time.perf_counter()
+        self._earlier_seconds = sum(agent.data.collector.stopwatch.seconds.values()) - self._written_time
+        self._warned = False
+        self._episodes: EpisodeLog | None = None
+        self._metrics: CsvLog | None = None
+        self._board: Any = None
+        self.latest: dict[str, float] = {}
+        """The last row."""
+        if folder is not None:
+            self._open(Path(folder), tensorboard)
+
+    @property
+    def is_due(self) -> bool:
+        return bool(self._agent.steps // self._period > self._written_steps // self._period)
+
+    def add(self, metrics: Mapping[str, float]) -> None:
+        """Take in the episodes of the agent's latest `collect()`, and the metrics of its update."""
+        for episode in self._agent.episodes:
+            self._recent.append(episode)
+            if self._episodes:
+                self._episodes.write(episode.reward, episode.length, episode.info)
+        for name, value in metrics.items():
+            self._sums[name] += value
+            self._counts[name] += 1
+
+    def write(self, **extra: float) -> None:
+        """Write a row: the means of the metrics since the last one, the recent episodes, and the time's shares."""
+        steps, now = self._agent.steps, time.perf_counter()
+        if steps == self._written_steps and not extra:
+            return
+        row = {"steps": steps, "seconds": round(self._earlier_seconds + now, 3), **self._episode_means()}
+        row |= {name: total / self._counts[name] for name, total in self._sums.items()} | extra
+        row["steps_per_second"] = (steps - self._written_steps) / (now - self._written_time)
+        row |= {f"time_{phase}": share for phase, share in time_shares(self._agent).items()} | self._action_shares()
+        self._sums.clear()
+        self._counts.clear()
+        self.latest, self._written_steps, self._written_time = row, steps, now
+        self._watch_saturation(row)
+        if self._metrics:
+            self._metrics.append(
+                {name: value if type(value) is int else float(f"{value:.7g}") for name, value in row.items()}
+            )
+        if self._board:
+            for name, value in row.items():
+                self._board.add_scalar(name, value, steps)
+        self.flush()
+
+    def flush(self) -> None:
+        if self._episodes and self._metrics:
+            self._episodes.flush()
+            self._metrics.flush()
+            rows = {"episode_rows": self._episodes.rows, "metric_rows": self._metrics.rows}
+            BOOKMARKS[self._agent] = {"run": None, **BOOKMARKS.get(self._agent, {}), **rows}
+
+    def close(self) -> None:
+        self.flush()
+        for log in self._episodes, self._metrics, self._board:
+            if log:
+                log.close()
+
+    def _open(self, folder: Path, tensorboard: bool) -> None:
+        agent, bookmark = self._agent, BOOKMARKS.get(self._agent, {})
+        folder.mkdir(parents=True, exist_ok=True)
+        if tensorboard:
+            import_extra("tensorboard", "tensorboard")
+            from torch.utils.tensorboard import SummaryWriter
+
+            self._board = SummaryWriter(str(folder / "tensorboard"), purge_step=agent.steps + 1)
+        self._episodes = EpisodeLog(
+            folder / "monitor.csv",
+            env_id=getattr(agent.env.source, "id", None),
+            info_keys=self._info_keys,
+            keep=bookmark.get("episode_rows"),
+        )
+        self._metrics = CsvLog(folder / "metrics.csv", columns=["steps", "seconds"], keep=bookmark.get("metric_rows"))
+
+    def _episode_means(self) -> dict[str, float]:
+        columns: dict[str, list[Any]] = {
+            "episode_reward": [episode.reward for episode in self._recent],
+            "episode_length": [episode.length for episode in self._recent],
+            **{f"info_{key}": [episode.info.get(key) for episode in self._recent] for key in self._info_keys},
+        }
+        if any("is_success" in episode.info for episode in self._recent):
+            columns["success_rate"] = [episode.info.get("is_success", 0) for episode in self._recent]
+        numbers = {name: [n for n in map(_as_number, values) if math.isfinite(n)] for name, values in columns.items()}
+        return {name: sum(values) / len(values) for name, values in numbers.items() if values}
+
+    def _action_shares(self) -> dict[str, float]:
+        space, counts = self._agent.env.single_action_space, self._agent.data.collector.action_counts
+        total, shares = sum(counts.values()), {}
+        if total and isinstance(space, spaces.Discrete) and space.n <= MOST_LOGGED_ACTIONS:
+            shares = {
+                f"action_{action}": counts[action] / total for action in range(space.start, space.start + space.n)
+            }
+        counts.clear()
+        return shares
+
+    def _watch_saturation(self, row: Mapping[str, float]) -> None:
+        if row.get("action_saturation", 0.0) < SATURATED:
+            self._unsaturated_steps = self._agent.steps
+        elif not self._warned and self._agent.steps - self._unsaturated_steps >= SATURATED_STEPS:
+            self._warned = True
+            warnings.warn(
+                f"the actor sits at its action limits {row['action_saturation']:.0%} of the time, where it hardly "
+                "learns: scale the observations (norm_obs), or lower lr",
+                stacklevel=3,
+            )
+
+
+def time_shares(agent: AnyAgent) -> dict[str, float]:
+    """The share of the loop's time so far that each phase took."""
+    seconds = agent.data.collector.stopwatch.seconds
+    total = sum(seconds.values()) or 1.0
+    return {phase: spent / total for phase, spent in seconds.items()}
+
+
+def _as_number(value: Any) -> float:
+    try:
+        return math.nan if isinstance(value, str) else float(value)
+    except (TypeError, ValueError):
+        return math.nan

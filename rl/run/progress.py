@@ -1,0 +1,61 @@
+"""What a person watching a run sees, on stderr."""
+
+import os
+import sys
+import time
+import warnings
+from collections.abc import Mapping
+
+import torch
+from tqdm import tqdm
+
+from rl.run.algorithms import AnyAgent
+from rl.run.logs import time_shares
+
+SHOWN = {"episode_reward": "return", "info_score": "score", "success_rate": "success"}
+
+
+class ProgressBar:
+    """Says which device is used, shows a bar up to `steps` with the finish time, and sums up when closed."""
+
+    def __init__(self, agent: AnyAgent, steps: int) -> None:
+        self._agent, self._steps = agent, steps
+        self._first_steps, self._started = agent.steps, time.monotonic()
+        self._shown: Mapping[str, float] | None = None
+        threads = torch.get_num_threads()
+        print(
+            f"{agent.name} on {agent.device}, {threads} thread{'s' * (threads > 1)}, seed {agent.seed}", file=sys.stderr
+        )
+        interval = 0.2 if sys.stderr.isatty() else 10.0  # a log file needs fewer lines
+        self._bar = tqdm(
+            total=steps, initial=min(agent.steps, steps), unit="step", mininterval=interval, smoothing=0.05
+        )
+
+    def show(self, figures: Mapping[str, float]) -> None:
+        """Move to the agent's steps. `figures` is a `Logger`'s `latest`."""
+        steps = min(self._agent.steps, self._steps)
+        if figures is not self._shown and steps > self._first_steps:
+            self._shown = figures
+            seconds_left = (time.monotonic() - self._started) * (self._steps - steps) / (steps - self._first_steps)
+            finish = time.strftime(
+                "%H:%M" if seconds_left < 43_200 else "%b %d %H:%M", time.localtime(time.time() + seconds_left)
+            )
+            parts = [f"{label} {figures[name]:.4g}" for name, label in SHOWN.items() if name in figures]
+            self._bar.set_postfix_str(", ".join([*parts, f"ends {finish}"]), refresh=False)
+        self._bar.update(steps - self._bar.n)
+
+    def close(self) -> None:
+        self._bar.close()
+        shares = ", ".join(f"{phase} {share:.0%}" for phase, share in time_shares(self._agent).items())
+        steps, seconds = self._agent.steps - self._first_steps, time.monotonic() - self._started
+        print(f"{steps:,} steps in {seconds:.1f} s: {shares}", file=sys.stderr)
+
+
+def warn_of_unusable_gpu() -> None:
+    has_gpu = any(os.path.exists(path) for path in ("/proc/driver/nvidia/version", "/dev/nvidia0", _WINDOWS_DRIVER))
+    if has_gpu and os.environ.get("CUDA_VISIBLE_DEVICES") not in ("", "-1") and not torch.cuda.is_available():
+        cure = "check the driver with nvidia-smi" if torch.version.cuda else "install a CUDA build of torch"
+        warnings.warn(f"an NVIDIA GPU is present, but torch {torch.__version__} can't use it: {cure}", stacklevel=3)
+
+
+_WINDOWS_DRIVER = r"C:\Windows\System32\nvcuda.dll"

@@ -1,0 +1,95 @@
+"""A run's folder: who may write to it, and the `run.json` that describes it."""
+
+import contextlib
+import secrets
+import sys
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import IO, Any
+
+from rl._files import write_json
+from rl._support import require
+from rl.errors import CheckpointError, UsageError
+from rl.run.algorithms import AnyAgent
+from rl.run.checkpoint_format import (
+    CHECKPOINTS,
+    FORMAT_VERSION,
+    MANIFEST,
+    numbered_checkpoints,
+    open_checkpoint,
+    read_stamped_json,
+)
+from rl.run.checkpoints import BOOKMARKS
+from rl.run.description import describe
+
+RUN_FILE = "run.json"
+SIGNS_OF_A_RUN = RUN_FILE, "monitor.csv", "metrics.csv", CHECKPOINTS, "best", MANIFEST
+
+
+def read_run(folder: Path) -> dict[str, Any]:
+    require((folder / RUN_FILE).is_file(), f"{folder} has no {RUN_FILE}: give the folder of a run")
+    run = read_stamped_json(folder / RUN_FILE, "plain-rl run")
+    for key in "id", "steps", "train", "algo", "env", "config", "seed", "device", "threads":
+        require(key in run, f"{folder / RUN_FILE} has lost its {key!r}: restore it from a copy")
+    return run
+
+
+def require_unused(folder: Path) -> None:
+    require(not folder.is_file(), f"{folder} is a file: a run needs a folder")
+    require(
+        not any((folder / name).exists() for name in SIGNS_OF_A_RUN) and not any(folder.glob("seed*/run.json")),
+        f"{folder} already holds a run: resume it, or choose another folder",
+    )
+
+
+@contextlib.contextmanager
+def locked(folder: Path) -> Iterator[None]:
+    """Keep other processes from writing the run. The system lets go of the lock if this one is killed."""
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        file = (folder / ".lock").open("ab")
+    except OSError as error:
+        raise UsageError(f"can't write to {folder}: {error.strerror}") from error
+    with file:
+        try:
+            _lock(file)
+        except (BlockingIOError, PermissionError):
+            raise UsageError(f"another process is writing {folder}: wait for it, or choose another folder") from None
+        yield
+
+
+def start_or_continue(folder: Path, agent: AnyAgent, steps: int, settings: Mapping[str, Any]) -> None:
+    """Write `run.json`. A run that is there goes on only with the agent that last stood in it."""
+    bookmark = BOOKMARKS.get(agent)
+    if bookmark and (folder / RUN_FILE).exists() and read_run(folder)["id"] == bookmark["run"]:
+        _set_aside_later_checkpoints(folder, agent.steps)
+    else:
+        require_unused(folder)
+        bookmark = BOOKMARKS[agent] = new_bookmark(secrets.token_hex(8))
+    stamp = {"format": "plain-rl run", "version": FORMAT_VERSION, "id": bookmark["run"]}
+    write_json(folder / RUN_FILE, {**stamp, "steps": steps, **describe(agent), "train": settings})
+
+
+def new_bookmark(run_id: str) -> dict[str, Any]:
+    return {"run": run_id, "episode_rows": 0, "metric_rows": 0}
+
+
+def _set_aside_later_checkpoints(folder: Path, steps: int) -> None:
+    later = [path for path in numbered_checkpoints(folder / CHECKPOINTS) if int(path.name) > steps]
+    for path in later:
+        with contextlib.suppress(CheckpointError):
+            open_checkpoint(path)
+            raise UsageError(f"{folder} has gone on to {path.name} steps: load it again, or choose another folder")
+    for path in later:
+        path.rename(path.with_name(f"{path.name}.unreadable-{secrets.token_hex(2)}"))
+
+
+def _lock(file: IO[bytes]) -> None:
+    if sys.platform == "win32":
+        import msvcrt
+
+        msvcrt.locking(file.fileno(), msvcrt.LK_NBLCK, 1)
+    else:
+        import fcntl
+
+        fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)

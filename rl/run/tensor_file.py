@@ -1,0 +1,78 @@
+"""Nested state in one safetensors file: the arrays as tensors, and the rest as JSON in its metadata."""
+
+import json
+import zlib
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import safetensors
+import torch
+from safetensors.numpy import save_file
+
+from rl._files import sync
+from rl._tree import Array
+from rl.errors import UsageError
+
+
+def write_state(state: Any, path: Path) -> None:
+    """Contiguous arrays are written from where they are, so a big buffer is never copied."""
+    arrays: dict[str, Array] = {}
+    outline = json.dumps(_outline(state, "", arrays))
+    try:
+        save_file(arrays, path, metadata={"outline": outline})
+    except safetensors.SafetensorError as error:
+        raise OSError(f"can't write {path}: {error}") from error
+    path.chmod(path.parent.stat().st_mode & 0o666)  # safetensors makes files that only their owner can read
+    sync(path)
+
+
+def read_state(path: Path) -> Any:
+    with safetensors.safe_open(path, framework="numpy") as file:
+        return _fill(json.loads(file.metadata()["outline"]), file)
+
+
+def checksum(path: Path) -> int:
+    crc = 0
+    with path.open("rb") as file:
+        while block := file.read(2**20):
+            crc = zlib.crc32(block, crc)
+    return crc
+
+
+def _outline(value: Any, name: str, arrays: dict[str, Array]) -> Any:
+    if isinstance(value, torch.Tensor | np.ndarray):
+        kind = "array"
+        if isinstance(value, torch.Tensor):
+            kind = "bfloat16" if value.dtype == torch.bfloat16 else "tensor"  # NumPy has no bfloat16
+            value = (value.view(torch.int16) if kind == "bfloat16" else value).numpy(force=True)
+        while name in arrays:
+            name += "'"
+        arrays[name] = value if value.flags.c_contiguous else value.copy()
+        return {kind: name}
+    if isinstance(value, dict):
+        return {"dict": [[key, _outline(item, f"{name}/{key}".lstrip("/"), arrays)] for key, item in value.items()]}
+    if isinstance(value, list | tuple):
+        items = [_outline(item, f"{name}/{index}", arrays) for index, item in enumerate(value)]
+        return items if isinstance(value, list) else {"tuple": items}
+    if isinstance(value, np.generic):
+        return value.item()
+    if value is None or isinstance(value, int | float | str):
+        return value
+    raise UsageError(f"{name} is a {type(value).__name__}, which can't be saved: use tensors, arrays, numbers or text")
+
+
+def _fill(outline: Any, file: Any) -> Any:
+    if isinstance(outline, list):
+        return [_fill(item, file) for item in outline]
+    if not isinstance(outline, dict):
+        return outline
+    ((kind, content),) = outline.items()
+    if kind == "dict":
+        return {key: _fill(item, file) for key, item in content}
+    if kind == "tuple":
+        return tuple(_fill(content, file))
+    array = np.require(file.get_tensor(content), requirements="W")
+    if kind == "array":
+        return array
+    return torch.from_numpy(array).view(torch.bfloat16) if kind == "bfloat16" else torch.from_numpy(array)
