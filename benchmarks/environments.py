@@ -20,6 +20,9 @@ class FindTheDot(gym.Env):
     observation_space = gym.spaces.Box(0, 255, (4, 84, 84), np.uint8)
     action_space = gym.spaces.Discrete(4)
 
+    def __init__(self, length=16):
+        self.length = length
+
     def reset(self, *, seed=None, options=None):
         super().reset(seed=seed)
         self.steps = 0
@@ -28,7 +31,7 @@ class FindTheDot(gym.Env):
     def step(self, action):
         reward = float(action == self.quarter)
         self.steps += 1
-        return self.observe(), reward, self.steps == 16, False, {}
+        return self.observe(), reward, self.steps == self.length, False, {}
 
     def observe(self):
         self.quarter, down, right = self.np_random.integers([4, 22, 22])

@@ -24,6 +24,7 @@ def export_policy(policy: Policy, outfile: PathLike) -> None:
 
     The inputs are a batch of raw observations, then `state` if the policy is recurrent, then `action_mask` if it
     trained with masks. The output is `action`, and for a recurrent policy also `next_state`.
+    A `.pt2` takes Dict observations with their keys sorted; ONNX takes an input for each leaf, such as `obs.key`.
     """
     suffix = Path(outfile).suffix.lower()
     require(suffix in (".pt2", ".onnx"), f"{outfile} must end in .pt2 (torch.export) or .onnx")

@@ -1,0 +1,96 @@
+"""One interface to plain-rl, SB3 and SBX, built from one of our configs, so that all do the same work."""
+
+import importlib
+
+import gymnasium as gym
+import numpy as np
+
+
+class Ours:
+    def __init__(self, algo, make_env, settings, seed, threads):
+        from rl.run import tune_process
+        from rl.run.algorithms import ALGORITHMS
+
+        kind = ALGORITHMS[algo]
+        tune_process(threads)  # as `rl train` does
+        self.agent = kind(make_env, kind.config_class.from_dict(settings), seed=seed)
+
+    @property
+    def steps(self):
+        return self.agent.steps
+
+    def train_until(self, steps):
+        while self.agent.steps < steps:
+            self.agent.collect()
+            self.agent.update()
+
+    def act(self, obs):
+        return self.agent.policy(obs).action.detach().numpy()
+
+
+class Peer:
+    """`library` is "stable_baselines3" or "sbx". `native` are arguments that our configs have no name for."""
+
+    def __init__(self, library, algo, make_env, settings, seed, threads, native=None):
+        import torch
+        from stable_baselines3.common.vec_env import DummyVecEnv, VecNormalize
+
+        from rl.run.algorithms import ALGORITHMS
+
+        torch.set_num_threads(threads)
+        config = ALGORITHMS[algo].config_class.from_dict(settings)
+        env = DummyVecEnv([make_env] * (config.num_envs or 1))
+        norm_rewards = getattr(config, "norm_rewards", False)
+        if config.norm_obs or norm_rewards:
+            env = VecNormalize(env, norm_obs=config.norm_obs, norm_reward=norm_rewards, gamma=config.gamma)
+        self.env = env
+        has_image = len(env.observation_space.shape) == 3
+        arguments = {
+            "learning_rate": (lambda _: config.lr(self.steps)) if callable(config.lr) else config.lr,
+            "gamma": config.gamma,
+            "batch_size": config.batch_size,
+            "policy_kwargs": {"net_arch": list(config.hidden)},
+        }
+        if library == "stable_baselines3":  # SBX is only run with its defaults, which are ours
+            arguments["policy_kwargs"]["activation_fn"] = {"tanh": torch.nn.Tanh, "relu": torch.nn.ReLU}[
+                config.activation
+            ]
+        if algo == "ppo":
+            arguments |= {"n_steps": config.rollout_length, "n_epochs": config.epochs, "gae_lambda": config.lambda_}
+            arguments |= {"clip_range": config.clip_range, "ent_coef": config.entropy_coef}
+            arguments["policy_kwargs"]["log_std_init"] = config.log_std
+        else:
+            arguments |= {"buffer_size": config.buffer_size, "learning_starts": config.learning_starts}
+            arguments |= {"tau": config.tau, "gradient_steps": config.gradient_steps or 1, "n_steps": config.n_step}
+        if algo == "sac":
+            arguments["ent_coef"] = f"auto_{config.temperature}"
+        if algo == "ddpg":
+            from stable_baselines3.common.noise import NormalActionNoise
+
+            arguments["action_noise"] = NormalActionNoise(np.zeros(1), np.full(1, config.noise_std))
+        kind = getattr(importlib.import_module(library), algo.upper())
+        self.model = None
+        self.model = kind("CnnPolicy" if has_image else "MlpPolicy", env, seed=seed, **arguments | (native or {}))
+
+    @property
+    def steps(self):
+        return self.model.num_timesteps if self.model else 0
+
+    def train_until(self, steps):
+        self.model.learn(steps - self.steps, reset_num_timesteps=False)
+
+    def act(self, obs):
+        obs = self.env.normalize_obs(obs) if hasattr(self.env, "normalize_obs") else obs
+        return self.model.predict(obs, deterministic=True)[0]
+
+
+def mean_return(contender, make_env, episodes=20):
+    """The same evaluation for everyone: the first episode of each of `episodes` seeded environments."""
+    envs = gym.vector.SyncVectorEnv([make_env] * episodes)
+    obs, _ = envs.reset(seed=10_000)
+    returns, playing = np.zeros(episodes), np.ones(episodes, bool)
+    while playing.any():
+        obs, rewards, terminated, truncated, _ = envs.step(contender.act(obs))
+        returns += rewards * playing
+        playing &= ~(terminated | truncated)
+    return float(returns.mean())

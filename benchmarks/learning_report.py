@@ -1,0 +1,68 @@
+"""Turns the finished runs of `benchmarks.learning` into a table, a results file and curves."""
+
+import json
+from pathlib import Path
+
+from matplotlib.figure import Figure
+
+from rl.eval.plots import draw_runs
+
+IMAGES = Path("docs/images")
+
+# File name: panels of (title, monitor column, {label: task}).
+FIGURES = {
+    "core": [
+        ("CartPole-v1", None, {"PPO": "ppo-cartpole"}),
+        ("Pendulum-v1", None, {"PPO": "ppo-pendulum"}),
+        ("Pendulum-v1", None, {"SAC": "sac-pendulum", "DDPG": "ddpg-pendulum"}),
+    ],
+    "siblings": [
+        ("CartPole-v1", None, {"DQN": "dqn-cartpole", "A2C": "a2c-cartpole", "discrete SAC": "discrete-sac-cartpole"}),
+        ("Acrobot-v1", None, {"PPO": "ppo-acrobot"}),
+        ("CartPole, velocities hidden", None, {"GRU": "ppo-gru-hidden-cartpole", "plain": "ppo-plain-hidden-cartpole"}),
+        ("PointMaze_UMaze-v3", None, {"SAC with hindsight": "sac-hindsight-pointmaze"}),
+    ],
+    "mujoco": [
+        ("HalfCheetah-v4", None, {"PPO": "ppo-halfcheetah"}),
+        ("Hopper-v4", None, {"PPO": "ppo-hopper"}),
+        ("Walker2d-v4", None, {"PPO": "ppo-walker2d"}),
+        (
+            "HalfCheetah-v4",
+            None,
+            {
+                "SAC": "sac-halfcheetah",
+                "SB3's SAC": "sb3-sac-halfcheetah",
+                "TD3": "td3-halfcheetah",
+                "DDPG": "ddpg-halfcheetah",
+            },
+        ),
+    ],
+    "doom": [("COOM run_and_gun", "kills", {"discrete SAC": "discrete-sac-run-and-gun", "PPO": "ppo-run-and-gun"})],
+}
+
+
+def report(tasks, runs: Path, results_file: Path) -> None:
+    finished = {name: sorted(path.parent for path in (runs / name).glob("seed*/result.json")) for name in tasks}
+    results = {
+        name: [json.loads((folder / "result.json").read_text()) for folder in folders]
+        for name, folders in finished.items()
+        if folders
+    }
+    results_file.parent.mkdir(exist_ok=True)
+    results_file.write_text(json.dumps(results, indent=1) + "\n")
+    print("| Run | Steps | Figure | Mean | Each seed |\n|---|---|---|---|---|")
+    for name, seeds in results.items():
+        for key in (key for key in ("eval_return", "train_return", "success", "kills") if key in seeds[0]):
+            values = [seed[key] for seed in seeds]
+            each = ", ".join(f"{value:.4g}" for value in values)
+            print(f"| {name} | {seeds[0]['steps']:,} | {key} | {sum(values) / len(values):.4g} | {each} |")
+    IMAGES.mkdir(exist_ok=True)
+    for name, panels in FIGURES.items():
+        rows, columns = (2, 2) if len(panels) == 4 else (1, len(panels))
+        figure = Figure(figsize=(max(4.4 * columns, 6), 3.2 * rows), layout="constrained")
+        for axes, (title, metric, curves) in zip(
+            figure.subplots(rows, columns, squeeze=False).flat, panels, strict=True
+        ):
+            if found := {label: finished[task] for label, task in curves.items() if finished[task]}:
+                draw_runs(axes, found, metric=metric, title=title)
+        figure.savefig(IMAGES / f"{name}.png", dpi=90)

@@ -1,0 +1,213 @@
+"""Runs plain-rl, SB3 and SBX in turns, in fresh processes. Nothing else should be running.
+
+    python -m benchmarks.speed [throughput] [solve]
+
+Each library first gets a short trial at every thread count, and then runs at its best one.
+"""
+
+import argparse
+import functools
+import json
+import os
+import resource
+import statistics
+import subprocess
+import sys
+import time
+from dataclasses import dataclass
+from pathlib import Path
+
+RESULTS = Path(__file__).parent / "results"
+ROUNDS = 3
+SOLVE_SEEDS = range(5)  # the presets were tuned on seeds from 100 up
+
+
+@dataclass(frozen=True)
+class Work:
+    algo: str
+    env: str
+    settings: dict
+    warm_up: int  # steps before the clock starts, in which SBX compiles
+    steps: int
+    trial_steps: int
+    libraries: tuple = ("ours", "stable_baselines3", "sbx")
+
+
+CARTPOLE_ZOO = {
+    "num_envs": 8,
+    "rollout_length": 32,
+    "batch_size": 256,
+    "epochs": 20,
+    "gamma": 0.98,
+    "lambda_": 0.8,
+    "lr": 1e-3,
+}
+# Quick to learn, so that a short run shows whether learning works. None of these changes the work of a step.
+PENDULUM = {"learning_starts": 200, "lr": 2e-3, "tau": 0.05, "gamma": 0.98}
+IMAGES = {"num_envs": 8, "rollout_length": 128, "batch_size": 256, "epochs": 4, "hidden": [], "gamma": 0.5}
+
+WORK = {
+    "PPO CartPole, 1 env": Work("ppo", "CartPole-v1", {}, 2048, 14_336, 2048),
+    "PPO CartPole, 8 envs": Work("ppo", "CartPole-v1", CARTPOLE_ZOO, 512, 20_480, 2048),
+    "SAC Pendulum": Work("sac", "Pendulum-v1", PENDULUM | {"temperature": 0.2}, 220, 2400, 80),
+    "DDPG Pendulum": Work("ddpg", "Pendulum-v1", PENDULUM, 220, 2400, 120),
+    "PPO on images": Work("ppo", "dot", IMAGES, 1024, 2048, 1024, ("ours", "stable_baselines3")),
+}
+
+
+@dataclass(frozen=True)
+class Goal:
+    algo: str
+    env: str
+    solved: float
+    zoo: dict
+    zoo_native: dict
+    check_period: int
+    limit: int
+
+
+PENDULUM_ZOO = {"num_envs": 4, "rollout_length": 1024, "gamma": 0.9, "lr": 1e-3}
+GOALS = {
+    "PPO CartPole": Goal("ppo", "CartPole-v1", 475, CARTPOLE_ZOO, {}, 1024, 100_000),
+    "PPO Pendulum": Goal(
+        "ppo", "Pendulum-v1", -200, PENDULUM_ZOO, {"use_sde": True, "sde_sample_freq": 4}, 4096, 100_000
+    ),
+    "SAC Pendulum": Goal("sac", "Pendulum-v1", -200, {"lr": 1e-3, "learning_starts": 100}, {}, 200, 20_000),
+}
+
+
+def env_factory(name):
+    import gymnasium
+
+    from benchmarks.environments import FindTheDot
+
+    return FindTheDot if name == "dot" else functools.partial(gymnasium.make, name)
+
+
+def make_contender(library, algo, env, settings, seed, threads, native=None):
+    from benchmarks.contenders import Ours, Peer
+
+    if library == "ours":
+        return Ours(algo, env_factory(env), settings, seed, threads)
+    return Peer(library, algo, env_factory(env), settings, seed, threads, native)
+
+
+def timed(contender, steps):
+    started = time.perf_counter()
+    contender.train_until(steps)
+    return time.perf_counter() - started
+
+
+def measure_throughput(name, library, threads, seed):
+    """With no `seed`, a short trial."""
+    if library == "sbx":  # XLA sizes its thread pool by the cores that it may use
+        os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[:threads])
+    from benchmarks.contenders import mean_return
+
+    work = WORK[name]
+    contender = make_contender(library, work.algo, work.env, work.settings, seed or 0, threads)
+    contender.train_until(work.warm_up)
+    before = contender.steps
+    seconds = timed(contender, before + (work.trial_steps if seed is None else work.steps))
+    result = {
+        "rate": (contender.steps - before) / seconds,
+        "mb": resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1e3,
+    }
+    return result if seed is None else result | {"return": mean_return(contender, env_factory(work.env))}
+
+
+def measure_solving(name, entry, seed, threads):
+    """Seconds of training until an evaluation reaches the goal. Infinite if none does."""
+    import rl
+    from benchmarks.contenders import mean_return
+
+    goal = GOALS[name]
+    settings, native = (goal.zoo, goal.zoo_native) if entry == "zoo" else (rl.preset(goal.algo, goal.env).to_dict(), {})
+    library = "ours" if entry == "ours" else "stable_baselines3"
+    contender, seconds = make_contender(library, goal.algo, goal.env, settings, seed, threads, native), 0.0
+    while contender.steps < goal.limit:
+        seconds += timed(contender, contender.steps + goal.check_period)
+        if mean_return(contender, env_factory(goal.env)) >= goal.solved:
+            return {"seconds": seconds, "steps": contender.steps}
+    return {"seconds": float("inf"), "steps": contender.steps}
+
+
+def in_fresh_process(function, *arguments):
+    command = [sys.executable, "-m", "benchmarks.speed", "--child", json.dumps([function.__name__, *arguments])]
+    finished = subprocess.run(command, capture_output=True, text=True)
+    if finished.returncode:
+        sys.exit(finished.stderr)
+    return json.loads(finished.stdout.splitlines()[-1])
+
+
+def throughput():
+    results = {}
+    counts = [count for count in (1, 2, 4, 8, 16) if count <= len(os.sched_getaffinity(0))]
+    print(
+        "| Work | Library | Threads | Steps a second | Ours, as a ratio (range) | Peak MB | Return |\n"
+        + "|---" * 7
+        + "|"
+    )
+    for name, work in WORK.items():
+        threads = {
+            library: max(
+                counts, key=lambda count: in_fresh_process(measure_throughput, name, library, count, None)["rate"]
+            )
+            for library in work.libraries
+        }
+        rounds = [
+            {
+                library: in_fresh_process(measure_throughput, name, library, threads[library], seed)
+                for library in threads
+            }
+            for seed in range(ROUNDS)
+        ]
+        results[name] = {"threads": threads, "rounds": rounds}
+        for library in threads:
+            rate, mb, score = (
+                statistics.median(one[library][key] for one in rounds) for key in ("rate", "mb", "return")
+            )
+            low, ratio, high = sorted(one["ours"]["rate"] / one[library]["rate"] for one in rounds)
+            shown = "" if library == "ours" else f"{ratio:.2f} ({low:.2f} to {high:.2f})"
+            print(
+                f"| {name} | {library} | {threads[library]} | {rate:,.0f} | {shown} | {mb:.0f} | {score:.0f} |",
+                flush=True,
+            )
+    return results
+
+
+def solve():
+    """Networks of 64 units run on one thread. SB3's SAC of 256 gets the count that won its throughput trial."""
+    results, trials = {}, json.loads((RESULTS / "speed_throughput.json").read_text())
+    print("| Goal | Entry | Median seconds | Median steps | Ours is sooner by |\n" + "|---" * 5 + "|")
+    for name in GOALS:
+        results[name] = runs = {"ours": [], "zoo": [], "sb3 with our preset": []}
+        for seed in SOLVE_SEEDS:
+            for entry, found in runs.items():
+                threads = trials[name]["threads"]["stable_baselines3"] if entry == "zoo" and name in trials else 1
+                found.append(in_fresh_process(measure_solving, name, entry, seed, threads))
+        seconds = {entry: statistics.median(run["seconds"] for run in found) for entry, found in runs.items()}
+        for entry, found in runs.items():
+            steps = statistics.median(run["steps"] for run in found)
+            print(
+                f"| {name} | {entry} | {seconds[entry]:.2f} | {steps:,} | {seconds[entry] / seconds['ours']:.1f} |",
+                flush=True,
+            )
+    return results
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("parts", nargs="*", metavar="PART", help="throughput or solve; both by default")
+    parser.add_argument("--child", help=argparse.SUPPRESS)
+    args = parser.parse_args()
+    if args.child:
+        name, *arguments = json.loads(args.child)
+        return print(json.dumps(globals()[name](*arguments)))
+    for part in args.parts or ["throughput", "solve"]:
+        results = {"throughput": throughput, "solve": solve}[part]()
+        (RESULTS / f"speed_{part}.json").write_text(json.dumps(results, indent=1) + "\n")
+
+
+if __name__ == "__main__":
+    main()

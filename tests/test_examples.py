@@ -1,0 +1,34 @@
+from examples import curiosity, custom_encoder, extra_loss, optuna_search, policy_gradient, self_play, task_sequence
+
+
+def test_the_policy_gradient_balances_the_pole():
+    assert policy_gradient.main(30_000) > 150
+
+
+def test_the_extra_loss_is_reported_and_ppo_still_learns():
+    metrics = extra_loss.main(10_000)
+    assert metrics["logit_penalty"] > 0
+    assert metrics["eval_reward"] > 100
+
+
+def test_the_custom_encoder_learns_and_loads():
+    assert custom_encoder.main(10_000) > 100
+
+
+def test_only_curiosity_finds_the_far_reward():
+    assert curiosity.main() > 100
+    assert curiosity.main(bonus_weight=0) == 0
+
+
+def test_self_play_beats_random_play():
+    assert self_play.main(generations=3, steps=3000) > 0.3
+
+
+def test_the_penalty_prevents_forgetting():
+    assert min(task_sequence.main()) > 0.85
+    assert task_sequence.main(penalty_weight=0)[0] < 0.7
+
+
+def test_the_search_scores_each_trial():
+    study = optuna_search.main(trials=2)
+    assert [trial.value > 8 for trial in study.trials] == [True, True]
