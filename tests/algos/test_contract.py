@@ -281,7 +281,8 @@ def test_importing_an_algorithm_is_light_and_changes_nothing():
     program = """
 import os, sys, warnings, gymnasium, numpy, torch
 def state():
-    return dict(os.environ), list(warnings.filters), torch.get_num_threads(), torch.initial_seed(), set(gymnasium.registry)
+    of_torch = torch.get_num_threads(), torch.initial_seed()
+    return dict(os.environ), list(warnings.filters), set(gymnasium.registry), of_torch
 before = state()
 import rl.algos.ppo
 assert not {"cv2", "pytesseract", "requests", "imageio", "matplotlib", "rl.run"} & set(sys.modules)
