@@ -18,8 +18,8 @@ def atomic_file(path: PathLike) -> Iterator[Path]:
     target = Path(path).absolute()
     partial = target.with_name(f".partial-{secrets.token_hex(4)}{target.suffix}")
     try:
-        if target.is_dir():
-            raise UsageError(f"{path} is a folder: name a file")
+        if target.exists() and not target.is_file():
+            raise UsageError(f"{path} is a {'folder' if target.is_dir() else 'device or a pipe'}: name a file")
         target.parent.mkdir(parents=True, exist_ok=True)
         partial.touch()
     except OSError as error:

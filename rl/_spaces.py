@@ -74,6 +74,8 @@ def space_to_json(space: Any) -> dict[str, Any]:
         return {"type": "Dict", "spaces": {key: space_to_json(part) for key, part in space.spaces.items()}}
     if "Tuple" in names:
         return {"type": "Tuple", "spaces": [space_to_json(part) for part in space.spaces]}
+    if "MultiBinary" in names:  # MultiBinary(3) and MultiBinary([3]) have one shape, but are not equal
+        return {"type": "MultiBinary", "n": np.asarray(space.n).tolist()}
     for kind, attributes in _ATTRIBUTES.items():
         if kind in names:
             arrays = {name: _compact(getattr(space, name, 0)) for name in attributes}
@@ -88,10 +90,10 @@ def space_from_json(data: dict[str, Any]) -> Space:
         return spaces.Dict({key: space_from_json(part) for key, part in data["spaces"].items()})
     if kind == "Tuple":
         return spaces.Tuple([space_from_json(part) for part in data["spaces"]])
+    if kind == "MultiBinary":
+        return spaces.MultiBinary(data["n"])
     shape, dtype = tuple(data["shape"]), np.dtype(data["dtype"]).type
-    first, second = [np.full(shape, np.array(data[name], dtype)) for name in _ATTRIBUTES[kind]] or (None, None)
-    if first is None or second is None:
-        return spaces.MultiBinary(shape[0] if len(shape) == 1 else shape)
+    first, second = [np.full(shape, np.array(data[name], dtype)) for name in _ATTRIBUTES[kind]]
     if kind == "Box":
         return spaces.Box(first, second, shape, dtype)
     if kind == "Discrete":
@@ -99,12 +101,7 @@ def space_from_json(data: dict[str, Any]) -> Space:
     return spaces.MultiDiscrete(first, dtype, start=second)
 
 
-_ATTRIBUTES = {
-    "Box": ("low", "high"),
-    "Discrete": ("n", "start"),
-    "MultiDiscrete": ("nvec", "start"),
-    "MultiBinary": (),
-}
+_ATTRIBUTES = {"Box": ("low", "high"), "Discrete": ("n", "start"), "MultiDiscrete": ("nvec", "start")}
 
 
 def _compact(values: Any) -> Any:

@@ -16,6 +16,7 @@ from rl.envs.lockstep import GymnasiumVecEnv, SB3StyleVecEnv
 from rl.envs.recipe import EnvRecipe
 from rl.envs.vector import Lease, VecEnv
 from rl.envs.workers import WorkerVecEnv
+from rl.errors import UsageError
 
 EnvLike: TypeAlias = Any
 """An id, a factory, a list of factories, an environment, or a vector environment."""
@@ -53,11 +54,13 @@ def ensure_vec_env(
         result = _in_this_process(parts)
     if is_source(source):
         result.source = source
-    require(
-        num_envs in (None, result.num_envs),
-        f"num_envs is {num_envs}, but {result.num_envs} environments were given: pass an id or a factory, "
-        "or set num_envs to None",
-    )
+    if num_envs not in (None, result.num_envs):
+        if result is not env:
+            result.close()
+        raise UsageError(
+            f"num_envs is {num_envs}, but {result.num_envs} environments were given: pass an id or a factory, "
+            "or set num_envs to None"
+        )
     return result
 
 
@@ -72,16 +75,19 @@ def _in_this_process(parts: Sequence[Callable[[], Any] | Any]) -> VecEnv:
     with contextlib.ExitStack() as on_failure:
         for part in parts:
             env = part() if is_source(part) else part
-            if isinstance(env, VectorEnv) or (hasattr(env, "num_envs") and not isinstance(env, gym.Env)):
-                require(len(parts) == 1, "vector environments can't be combined: pass one, with num_envs=None")
-                return _adapt_vector(env, owned=env is not part and not Lease.is_known(env))
             # A factory may hand out an environment that is already in use, as a game has only one.
             is_new = env is not part and hasattr(env, "__dict__") and not Lease.is_known(env)
+            if is_new and hasattr(env, "close") and not inspect.isclass(env):
+                on_failure.callback(env.close)
+            if isinstance(env, VectorEnv) or (hasattr(env, "num_envs") and not isinstance(env, gym.Env)):
+                require(len(parts) == 1, "vector environments can't be combined: pass one, with num_envs=None")
+                result = _adapt_vector(env, owned=is_new)
+                break
             envs.append(as_gymnasium(env))
             if is_new:
                 owned.append(envs[-1])
-                on_failure.callback(envs[-1].close)
-        result = LocalVecEnv(envs, owned=owned)
+        else:
+            result = LocalVecEnv(envs, owned=owned)
         on_failure.pop_all()
     return result
 

@@ -37,7 +37,7 @@ class LegacyEnv(gym.Env[Any, Any]):
                 setattr(self, name, getattr(env, name))
 
     def reset(self, *, seed: int | None = None, options: Info | None = None) -> tuple[Any, Info]:
-        if seed is not None and hasattr(self.env, "seed"):
+        if seed is not None and callable(getattr(self.env, "seed", None)):
             self.env.seed(seed)
             result = self.env.reset()
         elif seed is not None and accepts(self.env.reset, "seed"):

@@ -8,7 +8,8 @@ import numpy as np
 
 from rl._support import require
 from rl._tree import Array
-from rl.envs.vector import Lease, Origin, Outcome, Start, Traits, VecEnv
+from rl.envs.vector import Lease, Origin, Outcome, Start, Traits, VecEnv, quiet_display_probe
+from rl.errors import EnvError
 
 
 def find_attribute(env: gym.Env[Any, Any], name: str) -> Any:
@@ -42,13 +43,14 @@ def require_same_spaces(traits: Sequence[Traits]) -> None:
 class LocalVecEnv(VecEnv):
     def __init__(self, envs: Sequence[gym.Env[Any, Any]], *, owned: Sequence[gym.Env[Any, Any]]) -> None:
         """`owned` are the environments that were made for this object, and that close with it."""
+        leases = [Lease.of(env) for env in envs]
         require(
-            len({id(env.unwrapped) for env in envs}) == len(envs),
+            len(set(leases)) == len(envs),
             "the same environment object was given twice: a factory must make a new one on each call",
         )
         traits = [traits_of(env) for env in envs]
         require_same_spaces(traits)
-        super().__init__(len(envs), traits[0], [Lease.of(env) for env in envs])
+        super().__init__(len(envs), traits[0], leases)
         self.envs = list(envs)
         self.owned = list(owned)
         self._mask_functions = [find_attribute(env, "action_masks") for env in envs]
@@ -57,10 +59,13 @@ class LocalVecEnv(VecEnv):
         for lane, origin in origins.items():
             env = self.envs[lane]
             if isinstance(origin, int):
-                obs, info = env.reset(seed=origin)
+                result: Any = env.reset(seed=origin)
             else:
                 origin = _rewind_generator(env, origin)
-                obs, info = env.reset()
+                result = env.reset()
+            if not (isinstance(result, tuple | list) and len(result) == 2 and isinstance(result[1], Mapping)):
+                raise EnvError(f"the reset() of {env} returned {result!r:.60}: return (obs, info), with a dict as info")
+            obs, info = result
             if masks := self._mask_functions[lane]:
                 info = {**info, "action_mask": masks()}
             yield lane, Start(obs, info, origin)
@@ -76,12 +81,21 @@ class LocalVecEnv(VecEnv):
         return self.envs[0].get_wrapper_attr(method)(*args)
 
     def get_images(self) -> list[Array | None]:
-        frames: list[Any] = [env.render() if env.render_mode else None for env in self.envs]
-        return [frame[-1] if isinstance(frame, list) and frame else frame for frame in frames]
+        return [_frame_of(env) for env in self.envs]
+
+    def first_image(self) -> Array | None:
+        return _frame_of(self.envs[0])
 
     def close_extras(self, **kwargs: Any) -> None:
         for env in self.owned:
             env.close()
+
+
+def _frame_of(env: gym.Env[Any, Any]) -> Array | None:
+    with quiet_display_probe():
+        rendered: Any = env.render() if env.render_mode else None
+    frame: Array | None = rendered[-1] if isinstance(rendered, list) and rendered else rendered
+    return frame
 
 
 def _rewind_generator(env: gym.Env[Any, Any], state: dict[str, Any] | None) -> Origin:

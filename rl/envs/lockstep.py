@@ -8,9 +8,10 @@ import numpy as np
 from gymnasium.vector import AsyncVectorEnv, AutoresetMode, VectorEnv
 
 from rl._spaces import space_from_json, space_to_json, zeros
+from rl._support import require
 from rl._tree import Array, take
 from rl.envs.local import find_attribute
-from rl.envs.vector import Info, Lease, Origin, Outcome, Start, Traits, VecEnv
+from rl.envs.vector import Info, Lease, Origin, Outcome, Start, Traits, VecEnv, quiet_display_probe
 
 
 class LockstepVecEnv(VecEnv):
@@ -70,15 +71,30 @@ class GymnasiumVecEnv(LockstepVecEnv):
         self._can_call = hasattr(env.unwrapped, "call")
         self._has_masks = self._has(env, "action_masks")
         stack_size = getattr(env.unwrapped, "call")("stack_size")[0] if self._has(env, "stack_size") else None  # noqa: B009
-        spaces = env.single_observation_space, env.single_action_space
-        traits = Traits(*spaces, dict(env.metadata), env.render_mode, stack_size, self._has(env, "compute_reward"))
-        super().__init__(env, traits, owned=owned)
         # Some vector environments share one metadata dict, so the attribute is trusted first.
         mode = getattr(env.unwrapped, "autoreset_mode", None) or env.metadata.get("autoreset_mode")
         self._mode = AutoresetMode(mode or AutoresetMode.NEXT_STEP)
+        is_next_step = self._mode is AutoresetMode.NEXT_STEP
+        require(
+            not is_next_step or getattr(env.unwrapped, "shared_memory", True),
+            "with shared_memory=False, AsyncVectorEnv resets an ended environment again after reset(), which "
+            "looks like a real step: make it with shared_memory=True, or with autoreset_mode='SameStep'",
+        )
+        traits = Traits(
+            env.single_observation_space,
+            env.single_action_space,
+            dict(env.metadata),
+            env.render_mode,
+            stack_size,
+            self._has(env, "compute_reward"),
+            # Only in next-step mode can a lane sit out a step.
+            AutoresetMode.NEXT_STEP if is_next_step else AutoresetMode.SAME_STEP,
+        )
+        super().__init__(env, traits, owned=owned)
         # Native environments ignore a reset mask, and vector wrappers may refuse one.
         self._takes_mask = self._mode is AutoresetMode.DISABLED or isinstance(env, AsyncVectorEnv)
         self._finished: set[int] = set()
+        self._awaits_answer = False
 
     def call_first(self, method: str, *args: Any) -> Any:
         if self._can_call:
@@ -86,7 +102,15 @@ class GymnasiumVecEnv(LockstepVecEnv):
         return getattr(self.env.unwrapped, method)(*args)
 
     def get_images(self) -> list[Array | None]:
-        return list(self.env.render()) if self.render_mode else [None] * self.num_envs
+        with quiet_display_probe():
+            return list(self.env.render()) if self.render_mode else [None] * self.num_envs
+
+    def close_extras(self, **kwargs: Any) -> None:
+        inner = self.env.unwrapped
+        is_async = isinstance(inner, AsyncVectorEnv)
+        if self._owned and is_async and (self._awaits_answer or not all(p.is_alive() for p in inner.processes)):
+            inner.close(terminate=True)  # a plain close would wait for the dead or hung worker
+        super().close_extras()
 
     def _has(self, env: Any, name: str) -> bool:
         if self._can_call:
@@ -102,7 +126,9 @@ class GymnasiumVecEnv(LockstepVecEnv):
             self._reset(lanes, options={"reset_mask": np.isin(np.arange(self.num_envs), lanes)})
 
     def _reset(self, lanes: Sequence[int], **arguments: Any) -> None:
+        self._awaits_answer = True
         obs, batched_infos = self.env.reset(**arguments)
+        self._awaits_answer = False
         infos = self._split(batched_infos)
         self._finished -= set(lanes)
         for lane in lanes:
@@ -112,7 +138,9 @@ class GymnasiumVecEnv(LockstepVecEnv):
         if self._finished and self._mode is AutoresetMode.DISABLED:
             self._reset_some(sorted(self._finished))
             self._fresh = {}
+        self._awaits_answer = True
         obs, rewards, terminated, truncated, batched_infos = self.env.step(actions)
+        self._awaits_answer = False
         ended = set(np.flatnonzero(np.logical_or(terminated, truncated)).tolist())
         outcomes = []
         for lane, info in enumerate(self._split(batched_infos)):
@@ -127,10 +155,13 @@ class GymnasiumVecEnv(LockstepVecEnv):
         self._finished = set() if self._mode is AutoresetMode.SAME_STEP else ended
         return outcomes
 
-    def _split(self, batched: Info) -> list[Info]:
-        if self._has_masks:
-            batched = {**batched, "action_mask": self.env.unwrapped.call("action_masks")}
-        return [_lane_info(batched, lane) for lane in range(self.num_envs)]
+    def _split(self, batched: Info | list[Info]) -> list[Info]:
+        infos = batched if isinstance(batched, list) else [_lane_info(batched, lane) for lane in range(self.num_envs)]
+        return _with_masks(infos, self.env.unwrapped.call("action_masks")) if self._has_masks else infos
+
+
+def _with_masks(infos: Sequence[Info], masks: Sequence[Any]) -> list[Info]:
+    return [{**info, "action_mask": mask} for info, mask in zip(infos, masks, strict=True)]
 
 
 def _lane_info(batched: Info, lane: int) -> Info:
@@ -154,15 +185,20 @@ class SB3StyleVecEnv(LockstepVecEnv):
         spaces = [space_from_json(space_to_json(space)) for space in (env.observation_space, env.action_space)]
         render_mode = getattr(env, "render_mode", "rgb_array" if hasattr(env, "get_images") else None)
         metadata = dict(getattr(env, "metadata", {}))
-        traits = Traits(spaces[0], spaces[1], metadata, render_mode, None, self._has("compute_reward"))
+        traits = Traits(
+            spaces[0], spaces[1], metadata, render_mode, None, self._has("compute_reward"), AutoresetMode.SAME_STEP
+        )
         super().__init__(env, traits, owned=owned)
         self._has_masks = self._has("action_masks")
+        self._original_rewards = getattr(env, "get_original_reward", None)  # VecNormalize keeps them
+        self._returns, self._lengths = np.zeros(self.num_envs), np.zeros(self.num_envs, int)
 
     def call_first(self, method: str, *args: Any) -> Any:
         return self.env.env_method(method, *args, indices=[0])[0]
 
     def get_images(self) -> list[Array | None]:
-        return list(self.env.get_images()) if self.render_mode else [None] * self.num_envs
+        with quiet_display_probe():
+            return list(self.env.get_images()) if self.render_mode else [None] * self.num_envs
 
     def _has(self, name: str) -> bool:
         if hasattr(self.env, "has_attr"):
@@ -170,31 +206,35 @@ class SB3StyleVecEnv(LockstepVecEnv):
         first = getattr(self.env, "envs", [None])[0]
         return hasattr(first, "has_wrapper_attr") and find_attribute(first, name) is not None
 
-    def _with_masks(self, infos: Sequence[Info] | None) -> list[Info]:
+    def _completed(self, infos: Sequence[Info] | None) -> list[Info]:
         infos = infos or [{}] * self.num_envs
-        if not self._has_masks:
-            return list(infos)
-        masks = self.env.env_method("action_masks")
-        return [{**info, "action_mask": mask} for info, mask in zip(infos, masks, strict=True)]
+        return _with_masks(infos, self.env.env_method("action_masks")) if self._has_masks else list(infos)
 
     def _reset_infos(self) -> list[Info]:
-        return self._with_masks(getattr(getattr(self.env, "unwrapped", self.env), "reset_infos", None))
+        return self._completed(getattr(getattr(self.env, "unwrapped", self.env), "reset_infos", None))
 
     def _reset_all(self, seed: int | None) -> None:
         if seed is not None and hasattr(self.env, "seed"):
             self.env.seed(seed)
         obs = self.env.reset()
+        self._returns[:] = self._lengths[:] = 0
         for lane, info in enumerate(self._reset_infos()):
             self._offer(lane, obs, info)
 
     def _step_all(self, actions: Array) -> list[Outcome]:
         obs, rewards, ended, infos = self.env.step(actions)
         reset_infos = self._reset_infos() if np.any(ended) else []
+        if self._original_rewards:
+            self._returns += self._original_rewards()
+            self._lengths += 1
         outcomes = []
-        for lane, info in enumerate(self._with_masks(infos)):
+        for lane, info in enumerate(self._completed(infos)):
             lane_obs, truncated = take(obs, lane), bool(ended[lane] and info.get("TimeLimit.truncated"))
             if ended[lane]:
                 self._offer(lane, obs, reset_infos[lane])
+                if self._original_rewards:
+                    info = {"episode": {"r": float(self._returns[lane]), "l": int(self._lengths[lane])}, **info}
+                    self._returns[lane] = self._lengths[lane] = 0
                 lane_obs = info["terminal_observation"] if truncated else info.get("terminal_observation", lane_obs)
             outcomes.append((lane_obs, rewards[lane], ended[lane] and not truncated, truncated, info))
         return outcomes

@@ -40,7 +40,7 @@ class EnvRecipe(Settings):
     args: dict[str, Any] = field(default_factory=dict)
     """Keyword arguments for the environment."""
     atari: bool | None = None
-    """Use the standard Atari recipe. None uses it for ALE games that show pixels."""
+    """Use the standard Atari recipe. None uses it for the ids of ALE games that show pixels."""
     time_limit: Count | None = None
     """Truncate episodes after this many steps."""
     rescale_actions: bool = False
@@ -55,9 +55,9 @@ class EnvRecipe(Settings):
     """Observe this many of the latest observations."""
 
     def __call__(self) -> gym.Env[Any, Any]:
-        env = self._make_bare()
+        env, atari = self._make_bare()
         try:
-            return self._wrap(env)
+            return self._wrap(env, atari)
         except (AssertionError, TypeError, ValueError) as error:
             env.close()
             raise UsageError(f"the preprocessing settings don't fit {self.id}: {error}") from error
@@ -73,21 +73,24 @@ class EnvRecipe(Settings):
 
         return make
 
-    def _make_bare(self) -> gym.Env[Any, Any]:
+    def _make_bare(self) -> tuple[gym.Env[Any, Any], bool]:
+        """The environment, and whether it is to get the Atari recipe."""
         module_name, _, name = self.id.rpartition(":")
         factory = getattr(_import_user_module(module_name), name, None) if module_name else None
         if callable(factory) and (name not in gym.registry or not inspect.isclass(factory)):
-            return as_gymnasium(factory(**self._arguments_for(factory, {})))
+            env = as_gymnasium(factory(**self._arguments_for(factory, {})))
+            return env, bool(self.atari) and self._is_atari(env.spec)  # a factory does its own preprocessing
         spec = _find_spec(name)
+        atari = self._is_atari(spec)
         try:
             creator = load_env_creator(spec.entry_point) if isinstance(spec.entry_point, str) else spec.entry_point
             assert creator is not None
             arguments = self._arguments_for(creator, spec.kwargs)
-            if self._is_atari(spec):
+            if atari:
                 arguments = {"frameskip": 1, **arguments}
             if self.time_limit:
                 spec = dataclasses.replace(spec, max_episode_steps=None)
-            return gym.make(spec, disable_env_checker=True, **arguments)
+            return gym.make(spec, disable_env_checker=True, **arguments), atari
         except (gym.error.Error, ModuleNotFoundError) as error:
             raise UsageError(f"can't make {self.id}: {error}") from error
 
@@ -112,8 +115,7 @@ class EnvRecipe(Settings):
         require(is_ale or not self.atari, f"atari is set, but {self.id} is not an ALE game")
         return is_ale and self.args.get("obs_type") != "ram" if self.atari is None else self.atari
 
-    def _wrap(self, env: gym.Env[Any, Any]) -> gym.Env[Any, Any]:
-        atari = self._is_atari(env.spec)
+    def _wrap(self, env: gym.Env[Any, Any], atari: bool) -> gym.Env[Any, Any]:
         if atari:
             require(not (self.resize or self.grey), "the Atari recipe already makes frames 84x84 and grey")
             env = wrappers.AtariPreprocessing(env)

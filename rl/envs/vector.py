@@ -1,7 +1,10 @@
 """The vector environment that the rest of the library steps, one lane for each environment."""
 
+import contextlib
+import copy
 import itertools
-from collections.abc import Iterable, Mapping, Sequence
+import os
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, TypeAlias
 
@@ -34,6 +37,7 @@ class Traits:
     render_mode: str | None = None
     stack_size: int | None = None
     has_goals: bool = False
+    autoreset_mode: AutoresetMode = AutoresetMode.NEXT_STEP  # what `VecEnv.step` does at the end of an episode
 
 
 class Lease:
@@ -57,7 +61,7 @@ class Lease:
 
 
 class VecEnv(VectorEnv[Any, Any, Any]):
-    """A Gymnasium vector environment (next-step autoreset) whose lanes can also be driven one by one.
+    """A Gymnasium vector environment whose lanes can also be driven one by one.
 
     `begin` and `advance` never reset behind the caller's back, which is how the data managers decide when
     an episode starts.
@@ -72,7 +76,7 @@ class VecEnv(VectorEnv[Any, Any, Any]):
         self.single_action_space = traits.action_space
         self.observation_space = batch_space(traits.observation_space, num_envs)
         self.action_space = batch_space(traits.action_space, num_envs)
-        self.metadata = {**traits.metadata, "autoreset_mode": AutoresetMode.NEXT_STEP}
+        self.metadata = {**traits.metadata, "autoreset_mode": traits.autoreset_mode}
         self.render_mode = traits.render_mode
         self.leases = leases
         self._token = Lease.new_token()
@@ -94,8 +98,15 @@ class VecEnv(VectorEnv[Any, Any, Any]):
         """One RGB frame for each environment."""
         raise NotImplementedError
 
+    def first_image(self) -> Array | None:
+        """The first environment's frame. The others may not have been reset, so they are left alone if possible."""
+        return self.get_images()[0]
+
     def is_held_by(self, token: int) -> bool:
-        return all(lease.holder == token for lease in self.leases)
+        for lease in self.leases:  # noqa: SIM110  (asked at every step, and several times faster than all())
+            if lease.holder != token:
+                return False
+        return True
 
     def claim(self, token: int) -> None:
         for lease in self.leases:
@@ -118,11 +129,18 @@ class VecEnv(VectorEnv[Any, Any, Any]):
     def step(self, actions: Any) -> tuple[Any, Any, Any, Any, Info]:
         running = [lane for lane in range(self.num_envs) if lane not in self._ended]
         outcomes = dict(zip(running, self.advance(running, list(iterate(self.action_space, actions))), strict=True))
-        for lane, start in self.begin(dict.fromkeys(self._ended)):
-            outcomes[lane] = (start.obs, 0.0, False, False, start.info)
-        batch = self._batch([outcomes[lane] for lane in range(self.num_envs)])
-        self._ended = np.flatnonzero(batch[2] | batch[3]).tolist()
-        return batch
+        ended = [lane for lane in running if outcomes[lane][2] or outcomes[lane][3]]
+        if self.traits.autoreset_mode is AutoresetMode.SAME_STEP:
+            finals = {lane: copy.deepcopy(outcomes[lane][0]) for lane in ended}
+            for lane, start in self.begin(dict.fromkeys(ended)):
+                _, reward, terminated, truncated, info = outcomes[lane]
+                info = {**start.info, "final_obs": finals[lane], "final_info": info}
+                outcomes[lane] = (start.obs, reward, terminated, truncated, info)
+        else:
+            for lane, start in self.begin(dict.fromkeys(self._ended)):
+                outcomes[lane] = (start.obs, 0.0, False, False, start.info)
+            self._ended = ended
+        return self._batch([outcomes[lane] for lane in range(self.num_envs)])
 
     def render(self) -> tuple[Any, ...]:
         return tuple(self.get_images())
@@ -136,3 +154,19 @@ class VecEnv(VectorEnv[Any, Any, Any]):
         empty: Any = create_empty_array(space, self.num_envs)
         obs = concatenate(space, observations, empty)
         return obs, np.array(rewards, float), np.array(terminated, bool), np.array(truncated, bool), infos
+
+
+@contextlib.contextmanager
+def quiet_display_probe() -> Iterator[None]:
+    """For rendering. SDL looks for Wayland, which prints an error if XDG_RUNTIME_DIR is unset.
+
+    With a path that holds no socket, the search fails just the same, but in silence.
+    """
+    if "XDG_RUNTIME_DIR" in os.environ:
+        yield
+        return
+    os.environ["XDG_RUNTIME_DIR"] = os.devnull
+    try:
+        yield
+    finally:
+        os.environ.pop("XDG_RUNTIME_DIR", None)

@@ -5,8 +5,10 @@ import multiprocessing
 import multiprocessing.util
 import pickle
 import random
+import secrets
 import signal
 import sys
+import threading
 import time
 import traceback
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -43,17 +45,19 @@ class WorkerVecEnv(VecEnv):
         self.processes: list[Any] = []
         # Runs at exit before multiprocessing joins its children, which would wait for ever.
         self._stop = multiprocessing.util.Finalize(self, _stop, (self._pipes, self.processes), exitpriority=10)
-        for lanes in self._groups:
-            pipe, worker_pipe = context.Pipe()
-            self._pipes.append(pipe)
-            own: Any = [factories[lane] for lane in lanes]
-            arguments = (own, self._pipes) if start_method == "fork" else (cloudpickle.dumps(own), [])
-            process = context.Process(target=_serve, args=(worker_pipe, *arguments))
-            process.start()
-            self.processes.append(process)
-            worker_pipe.close()
-        traits = [self._receive(worker, max(timeout, STARTUP_SECONDS)) for worker in range(workers)]
-        require_same_spaces(traits)
+        self._lock = threading.Lock()  # a background learner asks for hindsight rewards while the actor steps
+        with self._conversation():
+            for lanes in self._groups:
+                pipe, worker_pipe = context.Pipe()
+                self._pipes.append(pipe)
+                own: Any = [factories[lane] for lane in lanes]
+                arguments = (own, self._pipes) if start_method == "fork" else (cloudpickle.dumps(own), [])
+                process = context.Process(target=_serve, args=(worker_pipe, *arguments))
+                process.start()
+                self.processes.append(process)
+                worker_pipe.close()
+            traits = [self._receive(worker, max(timeout, STARTUP_SECONDS)) for worker in range(workers)]
+            require_same_spaces(traits)
         super().__init__(len(factories), traits[0], [Lease()])
 
     def begin(self, origins: Mapping[int, Origin]) -> list[tuple[int, Start]]:
@@ -69,49 +73,63 @@ class WorkerVecEnv(VecEnv):
     def get_images(self) -> list[Array | None]:
         return list(self._scatter("render", dict.fromkeys(range(self.num_envs))).values())
 
+    def first_image(self) -> Array | None:
+        frame: Array | None = self._scatter("render_first", {0: None})[0]
+        return frame
+
     def close_extras(self, **kwargs: Any) -> None:
         self._stop()
 
+    @contextlib.contextmanager
+    def _conversation(self) -> Iterator[None]:
+        with self._lock:
+            if not self._stop.still_active():
+                raise EnvError("the worker processes have stopped: make the environment again")
+            try:
+                yield
+            except BaseException:
+                self._stop()  # the other workers' answers are now out of step
+                raise
+
     def _scatter(self, command: str, arguments: Mapping[int, Any]) -> dict[int, Any]:
         """Run `command` for each lane in `arguments`, in all workers at once."""
-        if not self._stop.still_active():
-            raise EnvError("the worker processes have stopped: make the environment again")
         asked = {}
-        for worker, group in enumerate(self._groups):
-            if lanes := [lane for lane in group if lane in arguments]:
-                asked[worker] = lanes
-                with contextlib.suppress(OSError):  # a dead worker is reported when its answer is read
-                    self._pipes[worker].send((command, {lane - group[0]: arguments[lane] for lane in lanes}))
         answers: dict[int, Any] = {}
-        for worker, lanes in asked.items():
-            answers.update(zip(lanes, map(pickle.loads, self._receive(worker, self._timeout)), strict=True))
+        with self._conversation():
+            for worker, group in enumerate(self._groups):
+                if lanes := [lane for lane in group if lane in arguments]:
+                    asked[worker] = lanes
+                    with contextlib.suppress(OSError):  # a dead worker is reported when its answer is read
+                        self._pipes[worker].send((command, {lane - group[0]: arguments[lane] for lane in lanes}))
+            for worker, lanes in asked.items():
+                answers.update(zip(lanes, map(pickle.loads, self._receive(worker, self._timeout)), strict=True))
         return answers
 
     def _receive(self, worker: int, timeout: float) -> Any:
         pipe, process = self._pipes[worker], self.processes[worker]
-        name = f"worker {worker} (environments {', '.join(map(str, self._groups[worker]))})"
         deadline = time.monotonic() + timeout
         try:
-            try:
-                # A dead worker's own children may hold its pipe open.
-                while not pipe.poll(min(timeout, 0.5)):
-                    if not process.is_alive():
-                        raise EOFError
-                    if time.monotonic() > deadline:
-                        raise EnvError(f"{name} gave no answer in {timeout:g} s: mend it, or raise the timeout")
-                failure, answer = pipe.recv()
-            except (EOFError, OSError):
-                process.join(1.0)
-                raise EnvError(f"{name} died with exit code {process.exitcode}") from None
-            if failure:
-                kind, summary, trace = failure
-                error = kind(summary if kind is UsageError else f"{name} raised {summary}")
-                error.add_note(trace)
-                raise error
-        except BaseException:
-            self._stop()  # the other workers' answers are now out of step
-            raise
+            # A dead worker's own children may hold its pipe open.
+            while not pipe.poll(min(timeout, 0.5)):
+                if not process.is_alive():
+                    raise EOFError
+                if time.monotonic() > deadline:
+                    raise EnvError(
+                        f"{self._name(worker)} gave no answer in {timeout:g} s: mend it, or raise the timeout"
+                    )
+            failure, answer = pipe.recv()
+        except (EOFError, OSError):
+            process.join(1.0)
+            raise EnvError(f"{self._name(worker)} died with exit code {process.exitcode}") from None
+        if failure:
+            kind, summary, trace = failure
+            error = kind(summary if kind is UsageError else f"{self._name(worker)} raised {summary}")
+            error.add_note(trace)
+            raise error
         return answer
+
+    def _name(self, worker: int) -> str:
+        return f"worker {worker} (environments {', '.join(map(str, self._groups[worker]))})"
 
 
 def _stop(pipes: list[Connection], processes: list[Any]) -> None:
@@ -133,7 +151,7 @@ def _serve(pipe: Connection, factories: Any, inherited_pipes: list[Connection]) 
     for number in signal.SIGINT, signal.SIGTERM:
         signal.signal(number, lambda *_: None)
     torch.set_num_threads(1)
-    np.random.seed()  # forked workers would all share the parent's
+    _seed_global_generators(secrets.randbits(32))  # forked workers would all share the parent's
     with contextlib.ExitStack() as cleanup:
         try:
             envs = []
@@ -152,6 +170,13 @@ def _serve(pipe: Connection, factories: Any, inherited_pipes: list[Connection]) 
                 pipe.send(((UsageError if is_usage else EnvError, summary, traceback.format_exc()), None))
 
 
+def _seed_global_generators(seed: int) -> None:
+    """For environments that draw from them."""
+    np.random.seed(seed % 2**32)
+    random.seed(seed)
+    torch.default_generator.manual_seed(seed % 2**63)
+
+
 def _next_request(pipe: Connection) -> Any:
     try:
         return pipe.recv()
@@ -164,10 +189,11 @@ def _run(env: LocalVecEnv, command: str, arguments: dict[int, Any]) -> Iterator[
         yield from env.advance(list(arguments), arguments)
     elif command == "begin":
         if isinstance(seed := next(iter(arguments.values())), int):
-            np.random.seed(seed % 2**32)  # for environments that draw from the global generators
-            random.seed(seed)
+            _seed_global_generators(seed)
         yield from (start for _, start in env.begin(arguments))
     elif command == "call":
         yield env.call_first(*arguments[0])
+    elif command == "render_first":
+        yield env.first_image()
     else:
         yield from env.get_images()
