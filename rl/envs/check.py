@@ -2,7 +2,6 @@
 
 import copy
 import hashlib
-import os
 import re
 import statistics
 import time
@@ -15,6 +14,8 @@ import gymnasium
 import numpy as np
 from gymnasium import spaces
 
+from rl._machine import memory_limit
+from rl._spaces import ARRAY_SPACES, choice_counts, nbytes, require_action_space
 from rl._support import require
 from rl.errors import UsageError
 
@@ -22,7 +23,6 @@ _Level = Literal["error", "warning", "note"]
 _PLAY_SECONDS = 10.0  # for each of the two plays; a step that has begun is never interrupted
 _REPLAYED_STEPS = 250
 _SLOW_STEP_SECONDS = 0.002
-_SUPPORTED = (spaces.Box, spaces.Discrete, spaces.MultiDiscrete, spaces.MultiBinary)
 
 
 @dataclass(frozen=True)
@@ -106,35 +106,36 @@ class _Play:
     def check_spaces(self, buffer_size: int) -> None:
         if hasattr(self.env, "num_envs") and not isinstance(self.env, gymnasium.Env):
             raise UsageError("this is a vector environment: check one of the environments inside it")
-        sizes = {"observation": 0, "action": 0}
-        for kind in sizes:
-            for name, space in _leaf_spaces(getattr(self.env, f"{kind}_space", None), kind):
-                if not isinstance(space, _SUPPORTED):
-                    raise _Broken(
-                        f"the space of {name} is {space!r}: use Gymnasium's Box, Discrete, MultiDiscrete or "
-                        "MultiBinary, or a Dict or Tuple of them"
-                    )
-                sizes[kind] += int(np.prod(space.shape or ())) * np.dtype(space.dtype).itemsize
-                if kind == "action" and isinstance(space, spaces.Box):
-                    self._check_action_bounds(name, space)
-        size = buffer_size * (sizes["observation"] / (self._find("stack_size") or 1) + sizes["action"] + 30)
+        observations: Any = getattr(self.env, "observation_space", None)
+        actions: Any = getattr(self.env, "action_space", None)
+        for name, space in _leaf_spaces(observations, "observation"):
+            if not isinstance(space, ARRAY_SPACES):
+                raise _Broken(
+                    f"the space of {name} is {space!r}: use Gymnasium's Box, Discrete, MultiDiscrete or "
+                    "MultiBinary, or a Dict or Tuple of them"
+                )
+        try:
+            require_action_space(actions)
+            size = buffer_size * (nbytes(observations) / (self._find("stack_size") or 1) + nbytes(actions) + 30)
+        except UsageError as error:
+            raise _Broken(str(error)) from None
+        if isinstance(actions, spaces.Box):
+            self._check_action_bounds(actions)
         amount = f"{size / 1e9:,.1f} GB" if size >= 1e9 else f"{size / 1e6:.3g} MB"
         need = f"a replay buffer of {buffer_size:,} steps needs about {amount}"
-        if size > 0.8 * _machine_memory():
+        if size > 0.8 * (memory_limit() or np.inf):
             self.report("warning", f"{need}, too much for this machine: lower it with --buffer-size N")
         else:
             self.report("note", f"{need}; --buffer-size N changes that")
 
-    def _check_action_bounds(self, name: str, space: spaces.Box) -> None:
+    def _check_action_bounds(self, space: spaces.Box) -> None:
         reach = np.maximum(np.abs(space.low.astype(float)), np.abs(space.high.astype(float)))
         if (reach > 1e30).any():
-            self.report(
-                "warning", f"{name} is unbounded, so a policy can't be scaled to it: give its Box finite limits"
-            )
+            self.report("warning", "action is unbounded, so a policy can't be scaled to it: give its Box finite limits")
         elif ((reach > 10) | ((reach > 0) & (reach < 0.1))).any():
             self.report(
                 "warning",
-                f"{name} ranges from {space.low.min():g} to {space.high.max():g}, but a new policy explores "
+                f"action ranges from {space.low.min():g} to {space.high.max():g}, but a new policy explores "
                 "around -1 to 1: use --rescale-actions",
             )
 
@@ -308,18 +309,9 @@ def _leaf_values(space: Any, value: Any, name: str) -> Iterator[tuple[str, Any, 
 def _legal_action(space: Any, mask: Any) -> Any:
     if mask is None:
         return space.sample()
-    if (children := _children(space)) is not None:
-        parts = dict(enumerate(mask)) if isinstance(mask, tuple | list) else mask
-        if not isinstance(parts, Mapping):
-            raise _Broken(f"the action mask is not nested as the actions are: give one for {list(children)}")
-        actions = {key: _legal_action(child, parts.get(key)) for key, child in children.items()}
-        return tuple(actions.values()) if isinstance(space, spaces.Tuple) else actions
     if isinstance(space, spaces.Box):
         raise _Broken("there is an action mask for continuous actions, which can't be masked: remove it")
-    if isinstance(space, spaces.MultiBinary):
-        sizes = np.full(space.shape, 2)
-    else:
-        sizes = np.asarray(space.n if isinstance(space, spaces.Discrete) else space.nvec)
+    sizes = choice_counts(space)
     if isinstance(mask, tuple | list) and all(np.ndim(part) == 1 for part in mask) and len(mask):
         mask = np.concatenate(mask)
     flags = _numbers(mask)
@@ -328,12 +320,5 @@ def _legal_action(space: Any, mask: Any) -> Any:
     choices = [np.flatnonzero(part) for part in np.split(flags.ravel(), np.cumsum(sizes)[:-1])]
     if not all(len(legal) for legal in choices):
         raise _Broken("the action mask allows nothing in a running episode: end it, or allow a no-op")
-    picks = np.reshape([space.np_random.choice(legal) for legal in choices], sizes.shape)
+    picks = np.reshape([space.np_random.choice(legal) for legal in choices], space.shape)
     return (picks + getattr(space, "start", 0)).astype(space.dtype)[()]
-
-
-def _machine_memory() -> float:
-    try:
-        return os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
-    except (AttributeError, ValueError, OSError):  # Windows can't tell
-        return float("inf")

@@ -78,7 +78,8 @@ FAULTS = [
     ({"observe": lambda: np.array([0.001, 50])}, "warning", "--norm-obs"),
     ({"observe": lambda: ONES * 5000}, "warning", "--norm-obs"),
     ({"action_space": spaces.Box(-np.inf, np.inf, (1,))}, "warning", "unbounded"),
-    ({"action_space": spaces.Dict(a=spaces.Box(0, 500, (1,)))}, "warning", "--rescale-actions"),
+    ({"action_space": spaces.Box(0, 500, (1,))}, "warning", "--rescale-actions"),
+    ({"action_space": spaces.Dict(a=spaces.Discrete(2))}, "error", "actions of type Dict"),
     ({"observe": lambda: ONES * (1 + 1 / (1 + next(UNSEEDED)))}, "warning", "self.np_random"),
 ]
 
@@ -112,7 +113,6 @@ def test_endless_episodes_need_a_time_limit():
         (spaces.MultiDiscrete([2, 3]), np.array([0, 1, 0, 0, 1]), [1, 2]),
         (spaces.MultiDiscrete([2, 3]), ([0, 1], [1, 0, 0]), [1, 0]),
         (spaces.MultiBinary(2), [0, 1, 1, 0], [1, 0]),
-        (spaces.Dict(a=spaces.Discrete(2)), {"a": [0, 1]}, {"a": 1}),
     ],
 )
 def test_only_legal_actions_are_taken(space, mask, legal):
