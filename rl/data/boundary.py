@@ -7,7 +7,7 @@ import numpy as np
 from gymnasium import spaces
 
 from rl._spaces import Space, action_bounds, choice_counts, require_action_space, space_tree
-from rl._tree import Array, Tree
+from rl._tree import Array, Batch, Tree, leaves
 from rl.errors import DivergenceError, UsageError
 
 
@@ -35,7 +35,7 @@ class Boundary:
 
     def read_mask(self, mask: Any) -> Array:
         assert self.choices is not None
-        flat = (np.hstack(mask) if isinstance(mask, list | tuple) else np.ravel(mask)).astype(bool)
+        flat = (np.hstack(mask) if isinstance(mask, list | tuple) and mask else np.ravel(mask)).astype(bool)
         if len(flat) != self.choices.sum():
             raise BadOutput(
                 f"an action mask of {len(flat)} values, where {self._action_space} needs {self.choices.sum()}"
@@ -76,6 +76,13 @@ def read_reward(reward: Any) -> float:
     return value
 
 
+def require_rows(values: Batch, count: int) -> None:
+    for key, tree in values.items():
+        for leaf in leaves(tree):
+            if leaf.shape[:1] != (count,):
+                raise UsageError(f"{key!r} has shape {leaf.shape}: it needs a row for each of {count} environments")
+
+
 def _is_finite(array: Array) -> bool:
     # For the few numbers that most environments have, Python's own sum is several times faster.
     return (array.size <= 64 and math.isfinite(sum(array.ravel().tolist()))) or bool(np.isfinite(array).all())
@@ -99,5 +106,7 @@ def _write(space: Tree, batch: Tree, lane: int, obs: Tree, name: str) -> None:
     if array.dtype.kind == "f" and not _is_finite(array):
         raise BadOutput(f"{name} with a NaN or an infinity: observations must be finite")
     batch[lane] = array
-    if array.dtype.kind == "f" and array.itemsize > batch.itemsize and not _is_finite(batch[lane]):
-        raise BadOutput(f"{name} that is infinite as {batch.dtype}: scale it, or widen the space's type")
+    if array.dtype != batch.dtype:
+        stored = batch[lane]
+        if not (_is_finite(stored) if batch.dtype.kind == "f" else (stored == array).all()):
+            raise BadOutput(f"{name} with values that {batch.dtype} can't hold: scale it, or widen the space's type")

@@ -1,5 +1,6 @@
 """Plays environments with an `act_fn`. The data managers and evaluation are all built on it."""
 
+import copy
 import dataclasses
 import inspect
 import time
@@ -13,15 +14,28 @@ import numpy as np
 import torch
 
 from rl._spaces import zeros
-from rl._support import require
 from rl._tree import Array, Batch, Tree, leaves, put, take, to_numpy, to_tensors, tree_map
-from rl.data.boundary import BadOutput, Boundary, read_reward
+from rl.data.boundary import BadOutput, Boundary, read_reward, require_rows
 from rl.data.episodes import Episode, Trail
 from rl.data.timing import LatenessWatch, Stopwatch
 from rl.envs.vector import Info, Lease, Origin, VecEnv
 from rl.errors import EnvError, UsageError
 
 ActFn: TypeAlias = Callable[..., Mapping[str, Tree]]
+
+
+def parameters_of(function: Callable[..., Any]) -> Mapping[str, inspect.Parameter]:
+    try:
+        return inspect.signature(function.forward if isinstance(function, torch.nn.Module) else function).parameters
+    except ValueError:  # built-in and compiled functions
+        return {}
+
+
+def needs_state(function: Callable[..., Any]) -> bool:
+    """Whether `function` can't be called without a recurrent state after its observations."""
+    positional = [item for item in parameters_of(function).values() if item.kind <= item.POSITIONAL_OR_KEYWORD]
+    by_name = "action_mask", "deterministic", "generator"
+    return sum(item.default is item.empty and item.name not in by_name for item in positional) > 1
 
 
 @dataclass(slots=True)
@@ -61,10 +75,14 @@ class Collector:
         self._rng = np.random.default_rng(seed)
         self._seeds: list[int | None] = [None if seed is None else seed + lane for lane in range(env.num_envs)]
         self._lateness = LatenessWatch(self.stopwatch) if self.is_live else None
-        parameters = inspect.signature(act_fn).parameters
-        self._wants_masks = masks and "action_mask" in parameters and self.boundary.choices is not None
-        positional = [item for item in parameters.values() if item.kind <= item.POSITIONAL_OR_KEYWORD]
-        self._needs_state = sum(item.default is item.empty and item.name != "action_mask" for item in positional) > 1
+        self._wants_masks = masks and "action_mask" in parameters_of(act_fn) and self.boundary.choices is not None
+        self._needs_state = needs_state(act_fn)
+        self._has_stepped = False
+
+    @property
+    def holds_env(self) -> bool:
+        """False once something else, such as an evaluation, has reset the environments."""
+        return self.env.is_held_by(self._token)
 
     @property
     def starting(self) -> list[int]:
@@ -93,8 +111,10 @@ class Collector:
         outputs = self.ask(self.obs, self.state, self.mask)
         next_state = outputs.pop("state", None)
         if next_state is not None:
-            outputs["state"] = tree_map(np.zeros_like, next_state) if self.state is None else self.state
-            self.state = next_state
+            if self.state is None:
+                require_rows({"state": next_state}, self.env.num_envs)
+                self.state = tree_map(np.zeros_like, next_state)
+            outputs["state"], self.state = self.state, next_state
         if self.mask is not None:
             outputs["action_mask"] = self.mask.copy()
         actions = self.boundary.legal_actions(outputs["action"])
@@ -135,11 +155,11 @@ class Collector:
     def state_dict(self) -> dict[str, Any]:
         trails = [{**dataclasses.asdict(trail), "actions": np.array(trail.actions, np.uint8)} for trail in self.trails]
         return {
-            **{name: getattr(self, name) for name in ("steps", "obs", "state", "running")},
+            **{name: copy.deepcopy(getattr(self, name)) for name in ("steps", "obs", "state", "running")},
             "trails": trails,
-            "seeds": self._seeds,
+            "seeds": list(self._seeds),
             "rng": self._rng.bit_generator.state,
-            "held": self.env.is_held_by(self._token),
+            "held": self.holds_env,
             "seconds": dict(self.stopwatch.seconds),
         }
 
@@ -182,7 +202,8 @@ class Collector:
         self.env.claim(self._token)
         for lane, trail in enumerate(self.trails):
             if self.running[lane] and trail.length:
-                self.episodes.append(Episode(trail.reward, trail.length, {}, lane))
+                reward, length = trail.reported or (trail.reward, trail.length)
+                self.episodes.append(Episode(reward, length, {}, lane))
         self.running = [False] * self.env.num_envs
         if self.steps:
             self._draw_seeds()  # or every evaluation's seed would lead to the same training episodes
@@ -205,7 +226,7 @@ class Collector:
                 put(self.state, lane, tree_map(np.zeros_like, take(self.state, lane)))
 
     def _advance(self, lanes: list[int], actions: Any, outputs: Batch) -> Step:
-        count = self.env.num_envs
+        count, self._has_stepped = self.env.num_envs, True
         next_obs = tree_map(np.ndarray.copy, self.obs)
         flags = [False] * count, [False] * count, [False] * count
         step = Step(lanes, self.obs, outputs, np.zeros(count, np.float32), next_obs, *flags, [])
@@ -219,6 +240,8 @@ class Collector:
                 if len(outcome) != 5:
                     raise BadOutput(f"{len(outcome)} values, not (obs, reward, terminated, truncated, info)")
                 obs, reward, terminated, truncated, info = outcome
+                if type(info) is not dict and not isinstance(info, Mapping):
+                    raise BadOutput(f"the info {info!r:.60}: return a dict, even an empty one")
                 self.boundary.write_obs(next_obs, lane, obs)
                 step.reward[lane] = reward = read_reward(reward)
                 if ended := bool(terminated or truncated):
@@ -240,7 +263,8 @@ class Collector:
         if self._wants_masks and "action_mask" in info:
             mask = self.boundary.read_mask(info["action_mask"])
             if self.mask is None:
-                require(not self.steps or not self.trails[lane].length, "give an action mask from reset() on")
+                if self._has_stepped:  # the steps stored so far have no place for one
+                    raise BadOutput("its first action mask: give one from the first reset() on")
                 self.mask = np.ones((self.env.num_envs, len(mask)), bool)
             self.mask[lane] = mask
         elif self.mask is not None:

@@ -31,6 +31,7 @@ class Trail:
     actions: bytearray = field(default_factory=bytearray)
     reward: float = 0.0
     length: int = 0
+    reported: tuple[float, int] | None = None  # the latest reward and length in `episode_info`
 
     def add_action(self, action: Any) -> None:
         if self.origin is not None:
@@ -50,6 +51,7 @@ class Trail:
         if "episode_info" in info:
             report = info["episode_info"]
             reward, length, ended = report["reward"], report["length"], report["done"]
+            self.reported = float(reward), int(length)
         elif isinstance(report := info.get("episode"), dict) and {"r", "l"} <= report.keys():
             reward, length = report["r"], report["l"]
         return Episode(float(reward), int(length), snapshot(info), lane) if ended else None

@@ -35,17 +35,11 @@ class _Stacked(VecEnv):
 
     def begin(self, origins: Mapping[int, Origin]) -> Iterator[tuple[int, Start]]:
         for lane, start in self.env.begin(origins):
-            self._stacks[lane] = tree_map(lambda _, frame: np.stack([frame] * self._length), self._structure, start.obs)
-            yield lane, start._replace(obs=self._stacks[lane])
+            yield lane, start._replace(obs=self._push(lane, start.obs, is_first=True))
 
     def advance(self, lanes: Sequence[int], actions: Any) -> list[Outcome]:
-        outcomes = []
-        for lane, outcome in zip(lanes, self.env.advance(lanes, actions), strict=True):
-            self._stacks[lane] = tree_map(
-                lambda stack, frame: np.stack([*stack[1:], frame]), self._stacks[lane], outcome[0]
-            )
-            outcomes.append((self._stacks[lane], *outcome[1:]))
-        return outcomes
+        outcomes = zip(lanes, self.env.advance(lanes, actions), strict=True)
+        return [(self._push(lane, outcome[0], is_first=False), *outcome[1:]) for lane, outcome in outcomes]
 
     def call_first(self, method: str, *args: Any) -> Any:
         return self.env.call_first(method, *args)
@@ -53,5 +47,19 @@ class _Stacked(VecEnv):
     def get_images(self) -> list[Array | None]:
         return self.env.get_images()
 
+    def first_image(self) -> Array | None:
+        return self.env.first_image()
+
     def close_extras(self, **kwargs: Any) -> None:
         self.env.close()
+
+    def _push(self, lane: int, obs: Tree, *, is_first: bool) -> Tree:
+        try:
+            if is_first:
+                stack = tree_map(lambda _, frame: np.stack([frame] * self._length), self._structure, obs)
+            else:
+                stack = tree_map(lambda old, frame: np.stack([*old[1:], frame]), self._stacks[lane], obs)
+        except (IndexError, KeyError, TypeError, ValueError):
+            return obs  # it doesn't fit its space, which the collector reports with the lane and the step
+        self._stacks[lane] = stack
+        return stack

@@ -6,11 +6,12 @@ from typing import Any, Self
 import numpy as np
 from torch import Tensor
 
-from rl._machine import Device, require_memory
+from rl._machine import Device
 from rl._settings import Count, Fraction, Natural, checked
 from rl._spaces import nbytes
 from rl._support import require
 from rl._tree import Array, Batch, Tree, take, to_numpy, to_tensors
+from rl.data.boundary import require_rows
 from rl.data.collector import ActFn, Step
 from rl.data.hindsight import Hindsight, Strategy
 from rl.data.history import with_history
@@ -21,7 +22,6 @@ from rl.envs.ensure import EnvLike, ensure_vec_env
 
 RESERVED = {"obs", "next_obs", "reward", "terminated", "discount", "weight", "index"}
 STATISTICS_BATCH = 1024
-BOOKKEEPING_BYTES = 16  # the reward, the flag, and the row's episode and age
 
 
 class ReplayBufferDataManager(DataManager):
@@ -69,8 +69,7 @@ class ReplayBufferDataManager(DataManager):
         )
         super().__init__(env, act_fn, device, seed, use_action_masks, episodes_per_update)
         ring = self.buffer.ring
-        row_bytes = nbytes(env.single_observation_space) // ring.history + nbytes(env.single_action_space)
-        require_memory(ring.rows * (row_bytes + BOOKKEEPING_BYTES), "the replay buffer", "lower buffer_size")
+        ring.require_room(nbytes(env.single_observation_space) // ring.history + nbytes(env.single_action_space))
         alpha = checked("priority_alpha", priority_alpha, Fraction)
         self._priorities = Priorities(ring.rows, alpha) if alpha else None
         self._admitted, self._seen = np.zeros_like(ring.counts), np.zeros_like(ring.counts)
@@ -130,6 +129,7 @@ class ReplayBufferDataManager(DataManager):
         if not self.buffer.ring.fields:
             clashes = sorted(RESERVED & item.outputs.keys())
             require(not clashes, f"act_fn may not return {clashes}: rename them")
+            require_rows(item.outputs, self.nenv)
         terminated = np.array(item.terminated)
         fields = {**item.outputs, "reward": item.reward, "terminated": terminated.astype(np.float32)}
         values = item.obs, item.next_obs, fields, np.array(item.first), terminated | item.truncated

@@ -6,7 +6,7 @@ import numpy as np
 
 from rl._settings import Count, checked
 from rl._support import require
-from rl._tree import Batch, Tree, leaves, take, to_numpy, tree_map
+from rl._tree import Array, Batch, Tree, leaves, take, to_numpy, tree_map
 from rl.data.ring import Ring
 
 
@@ -38,6 +38,10 @@ class ReplayBuffer:
         ring, lanes = self._ring, np.array([self._lane])
         fields = {"action": action, "reward": np.float32(reward), "terminated": np.float32(terminated), **extras}
         obs, next_obs, fields = take(to_numpy((obs, next_obs, fields)), np.newaxis)
+        if ring.frames is not None and fields.keys() == ring.fields.keys():
+            ring.fields = tree_map(_widened, ring.fields, fields)
+            tables = ring.frames, ring.first_frames
+            ring.frames, ring.first_frames = tree_map(_widened, tables, (next_obs, next_obs))
         continues = len(self) > 0 and all(
             leaves(tree_map(np.array_equal, ring.observations(ring.rows_back(lanes, 0), after=True), obs))
         )
@@ -81,6 +85,11 @@ class BatchedReplayBuffer:
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self.ring.load_state_dict(state)
+
+
+def _widened(stored: Array, new: Array) -> Array:
+    """A first value of 0 must not make a later 0.9 an integer."""
+    return stored.astype(new.dtype) if new.dtype.kind == "f" and stored.dtype.kind != "f" else stored
 
 
 def _sample(ring: Ring, batch_size: int, rng: np.random.Generator | None, lane: int | None) -> Batch:

@@ -1,12 +1,15 @@
 """The arrays behind replay buffers. Each frame is stored once."""
 
+import copy
 from typing import Any
 
 import numpy as np
 
+from rl._machine import require_memory
 from rl._support import require
 from rl._tree import Array, Batch, Tree, leaves, put, take, tree_map, zeros_like_rows
 
+BOOKKEEPING_BYTES = 16  # the reward, the flag, and the row's episode and age
 STACK_HINT = "obs_history_len needs observations that are stacks of that many frames, oldest first"
 
 
@@ -19,9 +22,10 @@ class Ring:
     """
 
     def __init__(self, sizes: list[int], history: int) -> None:
-        self.sizes, self.history = np.array(sizes), history
         self.lanes, self.length = len(sizes), max(sizes) + history
         self.rows = self.lanes * self.length
+        self.require_room(0)
+        self.sizes, self.history = np.array(sizes), history
         self.counts = np.zeros(self.lanes, np.int64)  # transitions ever added
         self.open_episodes = np.full(self.lanes, -1)
         self.fields: Batch = {}
@@ -38,10 +42,14 @@ class Ring:
         filled: Array = np.minimum(self.counts, self.sizes)
         return filled
 
+    def require_room(self, row_bytes: int) -> None:
+        require_memory(self.rows * (row_bytes + BOOKKEEPING_BYTES), "the replay buffer", "lower buffer_size")
+
     def add(self, lanes: Array, obs: Tree, next_obs: Tree, fields: Batch, first: Array, ended: Array) -> Array:
         """Store a transition for each of `lanes`, and return their rows. Values have a row for each."""
         frame = self._newest_frame(next_obs)
         if self.frames is None:
+            self.require_room(sum(leaf[0].nbytes for leaf in leaves((frame, fields))))
             self.frames, self.fields = zeros_like_rows(frame, self.rows), zeros_like_rows(fields, self.rows)
             self.first_frames = zeros_like_rows(frame, 0)
         require(fields.keys() == self.fields.keys(), "every transition in a buffer must have the same keys")
@@ -116,18 +124,19 @@ class Ring:
     def state_dict(self) -> dict[str, Any]:
         used = slice(min(int(self.counts.max()), self.length) * self.lanes)
         per_row = {name: getattr(self, name) for name in _PER_ROW if self.frames is not None}
-        return {"sizes": self.sizes, **take(per_row, used), **{name: getattr(self, name) for name in _WHOLE}}
+        whole = {name: getattr(self, name) for name in _WHOLE}
+        return {"sizes": self.sizes, **tree_map(lambda array: _lend(array[used]), per_row), **whole}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         require(np.array_equal(state["sizes"], self.sizes), "the saved replay buffer has another size than this one")
         for name in _WHOLE:
-            setattr(self, name, state[name])
+            setattr(self, name, copy.deepcopy(state[name]))
         for name in _PER_ROW if "frames" in state else ():
             setattr(self, name, tree_map(self._full_length, state[name]))
 
     def _full_length(self, saved: Array) -> Array:
-        if len(saved) == self.rows:
-            return saved
+        if len(saved) == self.rows and saved.flags.writeable:
+            return saved  # a copy would need the buffer's memory twice over
         array: Array = zeros_like_rows(saved, self.rows)
         array[: len(saved)] = saved
         return array
@@ -167,6 +176,12 @@ class Ring:
         require(
             self.padding is None or is_padded_with(self.padding), f"{STACK_HINT}, padded the same way at every reset"
         )
+
+
+def _lend(view: Array) -> Array:
+    """Read-only, so that a ring which loads it makes its own copy."""
+    view.flags.writeable = False
+    return view
 
 
 _PER_ROW = "frames", "fields", "age", "episode"

@@ -11,7 +11,7 @@ from rl._machine import Device, require_memory
 from rl._settings import Count, Fraction, checked
 from rl._spaces import nbytes
 from rl._support import require
-from rl._tree import Batch
+from rl._tree import Batch, Tree
 from rl.data.collector import ActFn, Step
 from rl.data.manager import DataManager
 from rl.data.rollout_storage import RolloutStorage
@@ -102,12 +102,16 @@ class RolloutDataManager(DataManager):
                 episodes_left -= sum(not self.collector.running[lane] for lane in step.lanes)
                 if episodes_left:
                     yield None
+                    if not self.collector.holds_env:
+                        self._truncate(storage)
         else:
             while True:
                 self._store(storage, self.collector.step(range(self.nenv)))
                 if min(storage.lengths) == self.rollout_length:
                     break
                 yield None
+                if not self.collector.holds_env:
+                    self._truncate(storage)
         yield storage
 
     def absorb(self, item: RolloutStorage) -> None:
@@ -145,17 +149,20 @@ class RolloutDataManager(DataManager):
         if True in step.terminated:
             row["terminated"] = step.terminated
         if True in step.truncated or (length and fullest >= length):
-            row["truncated"], row["next_value"] = step.truncated, self._next_value(step)
+            row["truncated"], row["next_value"] = step.truncated, self._value_of(step.next_obs)
         storage.insert(row, lanes=lanes)
         self.steps += len(lanes)
 
-    def _next_value(self, step: Step) -> Any:
+    def _truncate(self, storage: RolloutStorage) -> None:
+        """The environments were used for something else in mid-rollout, so their episodes ended there."""
+        lanes = [lane for lane, length in enumerate(storage.lengths) if length and length != self.rollout_length]
+        storage.truncate([lane for lane in lanes if self.collector.running[lane]], self._value_of(self.collector.obs))
+
+    def _value_of(self, obs: Tree) -> Any:
         collector, value_fn = self.collector, self._value_fn
         if value_fn is None:
-            return collector.ask(step.next_obs, collector.state, collector.mask)["value"]
-        return collector.ask(step.next_obs, collector.state, None, lambda *inputs: {"value": value_fn(*inputs)})[
-            "value"
-        ]
+            return collector.ask(obs, collector.state, collector.mask)["value"]
+        return collector.ask(obs, collector.state, None, lambda *inputs: {"value": value_fn(*inputs)})["value"]
 
     def _track_returns(self) -> None:
         batch, returns = self.storage.batch, []

@@ -9,12 +9,13 @@ from torch import Tensor
 from rl._machine import Device, resolve_device
 from rl._settings import Count, checked
 from rl._support import require
-from rl._tree import Batch, leaves, put, take, to_numpy, to_tensors, tree_map, zeros_like_rows
-from rl.errors import UsageError
+from rl._tree import Array, Batch, Tree, leaves, put, take, to_numpy, to_tensors, tree_map, zeros_like_rows
+from rl.data.boundary import require_rows
 
 FIRST_CAPACITY = 64
 GATHER_BYTES = 4_000_000  # minibatches are gathered this much at a time, which is faster than one by one
 BOOKKEEPING = "terminated", "truncated", "next_value"
+NUMBERS = "reward", "value", "next_value"
 
 
 def generalized_advantages(
@@ -71,6 +72,14 @@ class RolloutStorage:
             self.lengths[lane] += 1
         self._batch = None
 
+    def truncate(self, lanes: list[int], next_value: Array) -> None:
+        """End the episodes of `lanes` at their latest steps. `next_value` has a row for every environment."""
+        for key, rows in ("truncated", np.ones(self.num_envs, bool)), ("next_value", next_value):
+            if key not in self._arrays:
+                self._allocate(key, rows)
+            self._arrays[key][lanes, [self.lengths[lane] - 1 for lane in lanes]] = rows[lanes]
+        self._batch = None
+
     @property
     def batch(self) -> Batch:
         """The whole rollout as tensors with no padding: one environment's steps in order, then the next's."""
@@ -94,7 +103,7 @@ class RolloutStorage:
     def compute_advantages(self, gamma: float, lambda_: float, *, reward: Tensor | None = None) -> None:
         """Add `advantage` and `value_target` to `batch`, for its own rewards unless others are given."""
         batch, last = self.batch, self.last_steps()
-        for key in "reward", "value", "next_value":
+        for key in NUMBERS:
             require(key in batch and batch[key].numel() == len(self), f"a rollout needs one {key!r} for each step")
             batch[key] = batch[key].reshape(-1).float()
         value = batch["value"]
@@ -122,12 +131,11 @@ class RolloutStorage:
         for rows in order.to(self.device).split(batch_size * max(GATHER_BYTES // (row_bytes * batch_size), 1)):
             yield from _split(batch, rows, batch_size)
 
-    def _allocate(self, key: str, rows: Batch) -> None:
-        for leaf in leaves(rows):
-            if leaf.shape[:1] != (self.num_envs,):
-                raise UsageError(
-                    f"{key!r} has shape {leaf.shape}: it needs a row for each of {self.num_envs} environments"
-                )
+    def _allocate(self, key: str, rows: Tree) -> None:
+        require_rows({key: rows}, self.num_envs)
+        if key in NUMBERS:
+            require(type(rows) is np.ndarray, f"a rollout needs one {key!r} for each step")
+            rows = rows.astype(np.float32)  # a first reward of 0 must not make them all integers
         self._arrays[key] = zeros_like_rows(rows, self.num_envs, self._capacity)
 
     def _grow(self) -> None:
