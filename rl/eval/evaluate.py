@@ -1,7 +1,6 @@
 """Plays whole episodes with a policy and reports their returns."""
 
 import contextlib
-import inspect
 import json
 import math
 from collections.abc import Callable, Iterator, Mapping
@@ -19,7 +18,7 @@ from rl._spaces import space_tree
 from rl._support import require
 from rl._text import PathLike
 from rl._tree import Batch, Tree, leaves, tree_map
-from rl.data.collector import Collector
+from rl.data.collector import Collector, needs_state, parameters_of
 from rl.data.episodes import snapshot
 from rl.envs.ensure import EnvLike, ensure_vec_env
 from rl.envs.vector import VecEnv
@@ -74,7 +73,7 @@ def playing(
             module.training = False
         masks = actor.use_action_masks if isinstance(actor, Policy) else True
         act_fn = _act_fn(actor, device, seed, deterministic)
-        yield Collector(vec_env, act_fn, device, seed, masks=masks and "action_mask" in _parameters(actor))
+        yield Collector(vec_env, act_fn, device, seed, masks=masks and "action_mask" in parameters_of(actor))
     finally:
         for module, training in modes.items():
             module.training = training
@@ -112,27 +111,24 @@ def play(
     return {**result, "info": infos} if save_info else result
 
 
-def _parameters(actor: Callable[..., Any]) -> Mapping[str, inspect.Parameter]:
-    try:
-        return inspect.signature(actor.forward if isinstance(actor, nn.Module) else actor).parameters
-    except ValueError:
-        return {}
-
-
 def _act_fn(
     actor: Callable[..., Any], device: torch.device, seed: int | None, deterministic: bool
 ) -> Callable[..., Batch]:
     generator = torch.Generator(device).manual_seed(int(np.random.default_rng(seed).integers(2**63)))
-    parameters = _parameters(actor)
+    parameters, is_recurrent = parameters_of(actor), needs_state(actor)
     offered = {"deterministic": deterministic, "generator": generator}
     keywords = {name: value for name, value in offered.items() if name in parameters}
 
     def act(obs: Tree, state: Tree = None, action_mask: Tensor | None = None) -> Batch:
-        inputs = (obs,) if state is None and "state" not in parameters else (obs, state)
+        inputs = (obs, state) if is_recurrent or state is not None else (obs,)
         output = actor(*inputs, **keywords, **({} if action_mask is None else {"action_mask": action_mask}))
         if isinstance(output, Mapping):
-            return {"action": output["action"], "state": output.get("state")}
-        return {"action": getattr(output, "action", output), "state": getattr(output, "state", None)}
+            action, state = output.get("action"), output.get("state")
+        else:
+            action, state = getattr(output, "action", output), getattr(output, "state", None)
+        if not isinstance(action, Tensor | np.ndarray | np.generic | list | int | float):
+            raise UsageError(f"actor must return the actions, or an object with .action, not {output!r:.80}")
+        return {"action": action, "state": state}
 
     return act
 

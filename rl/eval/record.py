@@ -54,7 +54,7 @@ def rl_record(
 
         def add_frame() -> None:
             try:
-                video.write(collector.env.get_images()[0])
+                video.write(collector.env.first_image())
             except NotImplementedError:
                 raise UsageError(CANT_RENDER) from None
 
@@ -64,9 +64,11 @@ def rl_record(
 
 
 def find_ffmpeg() -> str:
+    if found := shutil.which("ffmpeg"):
+        return found
     import imageio_ffmpeg
 
-    return shutil.which("ffmpeg") or str(imageio_ffmpeg.get_ffmpeg_exe())
+    return str(imageio_ffmpeg.get_ffmpeg_exe())
 
 
 class VideoWriter:
@@ -109,6 +111,8 @@ class VideoWriter:
         if self._path.suffix.lower() == ".gif":
             # A palette for each frame, since one for the whole clip would keep every frame in memory.
             codec = ["-vf", "split[a][b];[a]palettegen=stats_mode=single[p];[b][p]paletteuse=new=1"]
+            # Or a frame with the first one's palette is compared, index by index, with a frame that has another.
+            codec += ["-gifflags", "0"]
         else:
             codec = ["-vf", "pad=ceil(iw/2)*2:ceil(ih/2)*2", "-c:v", "libx264", "-pix_fmt", "yuv420p"]
         command = [find_ffmpeg(), "-y", "-loglevel", "error", *source, *codec, f"file:{self._path}"]
@@ -122,8 +126,12 @@ def _as_rgb(frame: Any) -> Array:
     pixels = np.asarray(frame)
     if pixels.ndim == 2:
         pixels = pixels[..., None]
-    require(pixels.ndim == 3 and pixels.shape[2] in (1, 3, 4) and pixels.dtype.kind in "biuf", CANT_RENDER)
+    require(
+        pixels.ndim == 3 and pixels.shape[2] in (1, 3, 4) and pixels.size and pixels.dtype.kind in "biuf", CANT_RENDER
+    )
     if pixels.dtype != np.uint8:
-        scale = 255 if pixels.dtype.kind in "bf" and pixels.max() <= 1 else 1
-        pixels = np.clip(np.round(pixels.astype(np.float32) * scale), 0, 255).astype(np.uint8)
+        values = np.nan_to_num(pixels.astype(np.float64), posinf=0, neginf=0)
+        # Floats run to 1, which rounding may overshoot, or else to 255.
+        scale = 255 if pixels.dtype.kind in "bf" and values[..., :3].max() < 2 else 1
+        pixels = np.clip(np.round(values * scale), 0, 255).astype(np.uint8)
     return np.ascontiguousarray(np.broadcast_to(pixels[..., :3], (*pixels.shape[:2], 3)))
