@@ -1,0 +1,114 @@
+import gymnasium as gym
+import numpy as np
+import pytest
+import torch
+from gymnasium import spaces
+
+from rl.data import RolloutDataManager
+from rl.envs import EnvRecipe
+from rl.errors import UsageError
+from rl.eval import rl_evaluate
+from tests.toys import counter, zero_act_fn, zero_actor
+
+COUNTER, CAMERA = "tests.toys:Counter", f"{__name__}:camera"
+
+
+def camera(channels=3):
+    space = spaces.Box(0, 255, (20, 30, channels) if channels else (20, 30), np.uint8)
+    return counter(observation_space=space, observe=lambda self: np.full(space.shape, 100 * self.count, np.uint8))
+
+
+def pong():
+    return EnvRecipe(id="ALE/Pong-v5")()
+
+
+@pytest.mark.parametrize(
+    ("settings", "shape"),
+    [
+        ({"resize": (8, 12)}, (8, 12, 3)),
+        ({"resize": (8, 12), "args": {"channels": 1}}, (8, 12, 1)),
+        ({"resize": (8, 12), "args": {"channels": 0}}, (8, 12)),
+        ({"grey": True}, (20, 30)),
+        ({"frame_stack": 1}, (20, 30, 3)),
+        ({"resize": (8, 12), "grey": True, "frame_stack": 4}, (4, 8, 12)),
+    ],
+)
+def test_frames(settings, shape):
+    env = EnvRecipe(id=CAMERA, **settings)()
+    env.reset()
+    obs = env.step(0)[0]
+    assert obs.shape == env.observation_space.shape == shape and obs.dtype == np.uint8
+    assert abs(int(obs[-1].min()) - 100) <= 1 and obs[0].max() == (0 if shape[0] == 4 else obs[-1].max())
+
+
+@pytest.mark.parametrize("limit", [5, 250])
+def test_a_time_limit_replaces_the_registered_one(limit):
+    recipe = EnvRecipe(id="Pendulum-v1", time_limit=limit)
+    assert rl_evaluate(recipe, zero_actor, 1)["episode_lengths"] == [limit]
+
+
+def test_rescaled_actions():
+    env = EnvRecipe(id="Pendulum-v1", rescale_actions=True)()
+    env.reset()
+    env.step(np.array([0.5], np.float32))
+    assert env.action_space == spaces.Box(-1, 1, (1,)) and env.unwrapped.last_u == 1
+
+
+def test_clipped_rewards_are_learned_and_raw_ones_reported():
+    recipe = EnvRecipe(id=COUNTER, args={"reward": 100}, clip_rewards=True)
+    manager = RolloutDataManager(recipe, zero_act_fn, "cpu", rollout_length=5)
+    manager.rollout()
+    assert manager.storage.batch["reward"].tolist() == [1] * 5 and manager.episodes[0].reward == 300
+    assert rl_evaluate(manager.env, zero_actor, 2)["episode_rewards"] == [300, 300]
+    manager.rollout()
+    assert [episode.reward for episode in manager.episodes] == [200, 300]
+
+
+def test_atari_learns_from_lives_and_reports_whole_unclipped_games():
+    def act(obs):
+        return {"action": torch.ones(1, dtype=torch.int64), "value": torch.zeros(1)}
+
+    manager = RolloutDataManager(EnvRecipe(id="ALE/SpaceInvaders-v5"), act, "cpu", seed=0)
+    lives, steps, clipped = 0, 0, 0.0
+    while not manager.episodes:
+        steps += manager.rollout()
+        batch = manager.storage.batch
+        lives, clipped = lives + 1, clipped + batch["reward"].sum().item()
+        assert batch["obs"].shape[1:] == (4, 84, 84) and batch["obs"].dtype == torch.uint8
+        assert batch["terminated"][-1] and batch["reward"].max() <= 1
+    (game,) = manager.episodes
+    assert lives == 3 and game.length == steps + lives  # each life begins with a press of FIRE
+    assert game.reward >= 5 * clipped > 0 and game.reward % 5 == 0
+    assert manager.env.get_images()[0].shape == (210, 160, 3)
+
+
+def test_a_factory_is_not_given_the_atari_recipe_twice():
+    assert EnvRecipe(id=f"{__name__}:pong")().observation_space.shape == (4, 84, 84)
+
+
+def test_names():
+    assert EnvRecipe(id="CartPole")().spec.id == "CartPole-v1"
+    assert EnvRecipe(id="gymnasium.envs:CartPole-v1")().render_mode == "rgb_array"
+    assert EnvRecipe(id="CartPole-v1", args={"render_mode": None})().render_mode is None
+    assert isinstance(EnvRecipe(id="tests.toys:OldCounter")(), gym.Env)
+
+
+@pytest.mark.parametrize(
+    ("settings", "message"),
+    [
+        ({"id": "CartPol-v1"}, "did you mean 'CartPole-v1'"),
+        ({"id": "???"}, "use a Gymnasium id"),
+        ({"id": "no_such_module:Env"}, "can't import 'no_such_module'"),
+        ({"id": "tests.toys:missing"}, "unknown environment 'missing'"),
+        ({"id": "tests.toys:SB3Style"}, "missing a required argument"),
+        ({"id": COUNTER, "args": {"lenght": 2}}, "did you mean 'length'"),
+        ({"id": COUNTER, "atari": True}, "not an ALE game"),
+        ({"id": COUNTER, "rescale_actions": True}, "needs a bounded Box"),
+        ({"id": COUNTER, "resize": (8, 8)}, "need single uint8 frames"),
+        ({"id": COUNTER, "frame_stack": 0}, "frame_stack must be"),
+        ({"id": CAMERA, "args": {"channels": 1}, "grey": True}, "grey needs RGB"),
+    ],
+)
+def test_bad_recipes(settings, message):
+    with pytest.raises(UsageError, match=message):
+        EnvRecipe(**settings)()
