@@ -17,7 +17,7 @@ def __getattr__(name: str) -> Any:
     # On first use, so that importing one algorithm doesn't load every layer above it.
     if name in __all__:
         return getattr(importlib.import_module(_HOMES.get(name, "rl.run")), name)
-    if name in ("algos", "data", "envs", "errors", "eval", "nn", "run"):
+    if name in ("algos", "data", "envs", "errors", "eval", "nn", "run", "types"):
         return importlib.import_module(f"rl.{name}")
     raise AttributeError(f"module 'rl' has no attribute {name!r}")
 

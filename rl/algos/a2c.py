@@ -5,16 +5,17 @@ from dataclasses import dataclass
 from torch import Tensor
 from torch.nn.functional import mse_loss
 
-from rl._settings import Count, Fraction, Positive, Schedule
-from rl._tree import Batch
-from rl.algos.on_policy import OnPolicyAgent, OnPolicyConfig
-from rl.nn.actor_critic import Evaluation
+from rl.algos import OnPolicyAgent, OnPolicyConfig
+from rl.nn import Evaluation
+from rl.types import Batch, Count, Fraction, Positive, Schedule
 
 __all__ = ["A2C", "A2CConfig", "policy_gradient_loss"]
 
 
 @dataclass(frozen=True, kw_only=True)
 class A2CConfig(OnPolicyConfig):
+    """The settings of A2C, beside those that it inherits."""
+
     lr: Positive | Schedule = 7e-4
     """Adam's learning rate: a number, or a function of `agent.steps`."""
     rollout_length: Count | None = 5

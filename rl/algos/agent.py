@@ -105,6 +105,7 @@ class Agent(Generic[ConfigT, PolicyT]):
 
     @classmethod
     def make_policy(cls, architecture: Architecture, config: ConfigT) -> PolicyT:
+        """The policy alone, which `rl.load_policy` makes with no environment."""
         raise NotImplementedError
 
     def build(self, architecture: Architecture) -> None:
@@ -112,6 +113,7 @@ class Agent(Generic[ConfigT, PolicyT]):
         raise NotImplementedError
 
     def make_data(self, seed: int) -> DataManager:
+        """The data manager for `self.env`. `set_env` makes a new one."""
         raise NotImplementedError
 
     def collect(self) -> int:
@@ -147,9 +149,12 @@ class Agent(Generic[ConfigT, PolicyT]):
         return setting(self.steps) if callable(setting) else setting
 
     def place(self, network: Network) -> Network:
+        """Move a network to the agent's device."""
         return place(network, self.device)
 
     def make_optimizer(self, parameters: Iterable[Tensor], eps: float = 1e-8) -> Adam:
+        """Adam, with the config's `lr` and `max_grad_norm`, in step with any other ranks."""
+
         def lr() -> float:
             return self.current(self.config.lr)
 
@@ -161,6 +166,7 @@ class Agent(Generic[ConfigT, PolicyT]):
             self._records[name].append(value.detach())
 
     def report(self, **extra: float) -> dict[str, float]:
+        """The metrics of an update: the means of what was recorded, `extra` and `lr`."""
         records, self._records = self._records, defaultdict(list)
         metrics = {name: _mean(values) for name, values in records.items()}
         for name, value in metrics.items():
@@ -197,6 +203,7 @@ class Agent(Generic[ConfigT, PolicyT]):
         self.env.close()
 
     def state_dict(self) -> dict[str, Any]:
+        """All that an exact resume needs. Its tensors and arrays are the agent's own, not copies."""
         state: dict[str, Any] = {"generator": self.generator.get_state()}
         for name, part in vars(self).items():
             if hasattr(part, "state_dict") and part is not self._acting_policy:
@@ -206,6 +213,7 @@ class Agent(Generic[ConfigT, PolicyT]):
         return state
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
+        """Take over a `state_dict`, and bring the environments to where they were."""
         for name, saved in state.items():
             part = getattr(self, name)
             if isinstance(part, torch.Generator):
@@ -220,6 +228,7 @@ class Agent(Generic[ConfigT, PolicyT]):
 
     @classmethod
     def check_spaces(cls, observation_space: Space, action_space: Space) -> None:
+        """Refuse spaces that this algorithm can't learn in."""
         space_tree(observation_space)
         require_action_space(action_space)
         others = "ppo or a2c" + {spaces.Box: ", or sac, td3 or ddpg", spaces.Discrete: ", or sac or dqn"}.get(
@@ -232,6 +241,7 @@ class Agent(Generic[ConfigT, PolicyT]):
         )
 
     def require_same_spaces(self, observation_space: Space, action_space: Space) -> None:
+        """Refuse spaces other than the policy's."""
         require(
             space_tree(observation_space) == space_tree(self.policy.observation_space)
             and action_space == self.policy.action_space,

@@ -7,20 +7,22 @@ import torch
 from gymnasium import spaces
 from torch import Tensor
 
-from rl._settings import NonNegative, Positive, Rate, Schedule
-from rl._tree import Batch, Tree, detach
+from rl._tree import detach
 from rl.algos.off_policy import OffPolicyAgent, OffPolicyConfig, td_loss
 from rl.data.replay import ReplayBufferDataManager
 from rl.nn.architecture import Architecture
 from rl.nn.noise import ActionNoise
 from rl.nn.optimizer import Target, frozen
 from rl.nn.policies import Critics, DeterministicPolicy
+from rl.types import Batch, NonNegative, Positive, Rate, Schedule, Tree
 
 __all__ = ["DDPG", "DDPGConfig"]
 
 
 @dataclass(frozen=True, kw_only=True)
 class DDPGConfig(OffPolicyConfig):
+    """The settings of DDPG, beside those that it inherits."""
+
     lr: Positive | Schedule = 1e-3
     """Adam's learning rate: a number, or a function of `agent.steps`."""
     noise: Literal["gaussian", "ou"] = "gaussian"
@@ -35,17 +37,19 @@ ConfigT = TypeVar("ConfigT", bound=DDPGConfig)
 
 
 class DDPG(OffPolicyAgent[ConfigT, DeterministicPolicy]):
+    """A deterministic actor that climbs a learned Q-function, and explores with added noise."""
+
     name = "ddpg"
     config_class = DDPGConfig
     action_spaces = (spaces.Box,)
-    num_critics = 1
+    _num_critics = 1
 
     @classmethod
     def make_policy(cls, architecture: Architecture, config: ConfigT) -> DeterministicPolicy:
         return DeterministicPolicy(architecture)
 
     def build(self, architecture: Architecture) -> None:
-        self.critics = self.place(Critics(architecture, self.policy, self.num_critics))
+        self.critics = self.place(Critics(architecture, self.policy, self._num_critics))
         self.actor_optimizer = self.make_optimizer(self.policy.actor.parameters())
         self.critic_optimizer = self.make_optimizer(self.critics.parameters())
         self.target_actor, self.target_critics = Target(self.policy.actor), Target(self.critics)
@@ -65,10 +69,10 @@ class DDPG(OffPolicyAgent[ConfigT, DeterministicPolicy]):
         for batch in self.batches():
             features = self.critics.encoder(batch["obs"])
             self.critic_optimizer.minimize(self.critic_loss(batch, features))
-            self.update_actor_and_targets(batch, detach(features))
+            self._update_actor_and_targets(batch, detach(features))
         return self.report()
 
-    def update_actor_and_targets(self, batch: Batch, features: Tree) -> None:
+    def _update_actor_and_targets(self, batch: Batch, features: Tree) -> None:
         with frozen(self.critic_optimizer):
             self.actor_optimizer.minimize(self.actor_loss(batch, features))
         self.target_actor.update(self.config.tau)
@@ -77,7 +81,7 @@ class DDPG(OffPolicyAgent[ConfigT, DeterministicPolicy]):
     def critic_loss(self, batch: Batch, features: Tree) -> Tensor:
         """(Q(s, a) - y)^2, where y = r + gamma Q'(s', mu'(s'))"""
         with torch.no_grad():
-            next_value = self.next_value(self.target_critics.network.encoder(batch["next_obs"]))
+            next_value = self._next_value(self.target_critics.network.encoder(batch["next_obs"]))
             target = batch["reward"] + batch["discount"] * next_value
         errors = self.critics(features, batch["action"]) - target
         loss = td_loss(errors, batch.get("weight"))
@@ -85,7 +89,7 @@ class DDPG(OffPolicyAgent[ConfigT, DeterministicPolicy]):
         self.record(critic_loss=loss)
         return loss
 
-    def next_value(self, next_features: Tree) -> Tensor:
+    def _next_value(self, next_features: Tree) -> Tensor:
         next_action = self.target_actor.network(next_features).tanh()
         value: Tensor = self.target_critics.network(next_features, next_action)[0]
         return value

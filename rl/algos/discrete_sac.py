@@ -7,20 +7,22 @@ import torch
 from gymnasium import spaces
 from torch import Tensor
 
-from rl._settings import Fraction, Positive, Schedule
-from rl._tree import Batch, Tree, detach
+from rl._tree import detach
 from rl.algos.off_policy import OffPolicyAgent, OffPolicyConfig, td_loss
 from rl.algos.sac import temperature_loss
 from rl.nn.architecture import Architecture
 from rl.nn.distributions import Categorical
 from rl.nn.optimizer import Target
 from rl.nn.policies import CategoricalPolicy, Critics
+from rl.types import Batch, Fraction, Positive, Schedule, Tree
 
 __all__ = ["DiscreteSAC", "DiscreteSACConfig", "soft_value"]
 
 
 @dataclass(frozen=True, kw_only=True)
 class DiscreteSACConfig(OffPolicyConfig):
+    """The settings of DiscreteSAC, beside those that it inherits."""
+
     temperature: Positive = 0.1
     """The weight of entropy in the objective (the paper's alpha), or where it starts if it is learned."""
     learn_temperature: bool = True
@@ -35,6 +37,8 @@ def soft_value(policy: Categorical, q: Tensor, temperature: Tensor) -> Tensor:
 
 
 class DiscreteSAC(OffPolicyAgent[DiscreteSACConfig, CategoricalPolicy]):
+    """Maximises the return plus the policy's entropy. Each of two critics values every action at once."""
+
     name = "discrete-sac"
     config_class = DiscreteSACConfig
     action_spaces = (spaces.Discrete,)
@@ -52,6 +56,7 @@ class DiscreteSAC(OffPolicyAgent[DiscreteSACConfig, CategoricalPolicy]):
 
     @property
     def target_entropy(self) -> float:
+        """The entropy that the temperature steers toward."""
         return self.current(self.config.target_entropy_share) * math.log(self.policy.actions.size)
 
     def explore(self, features: Tree) -> Tensor:

@@ -7,19 +7,21 @@ from gymnasium import spaces
 from torch import Tensor
 from torch.nn.functional import huber_loss
 
-from rl._settings import Count, Fraction, LinearSchedule, Positive, Rate, Schedule
+from rl._settings import LinearSchedule
 from rl._support import require
-from rl._tree import Batch, Tree
 from rl.algos.off_policy import OffPolicyAgent, OffPolicyConfig
 from rl.nn.architecture import Architecture
 from rl.nn.optimizer import Target
 from rl.nn.policies import GreedyPolicy
+from rl.types import Batch, Count, Fraction, Positive, Rate, Schedule, Tree
 
 __all__ = ["DQN", "DQNConfig"]
 
 
 @dataclass(frozen=True, kw_only=True)
 class DQNConfig(OffPolicyConfig):
+    """The settings of DQN, beside those that it inherits."""
+
     batch_size: Count = 64
     """Transitions in each gradient step."""
     max_grad_norm: Positive | None = 10.0
@@ -37,6 +39,8 @@ class DQNConfig(OffPolicyConfig):
 
 
 class DQN(OffPolicyAgent[DQNConfig, GreedyPolicy]):
+    """Learns each action's value, and explores with a random action now and then."""
+
     name = "dqn"
     config_class = DQNConfig
     action_spaces = (spaces.Discrete,)

@@ -104,6 +104,7 @@ class OffPolicyAgent(Agent[ConfigT, PolicyT]):
         raise NotImplementedError
 
     def act(self, obs: Tree, action_mask: Tensor | None = None) -> Batch:
+        """The data manager's `act_fn`."""
         if action_mask is not None:
             raise UsageError(
                 f"{type(self).__name__} can't obey action masks: use ppo, or set use_action_masks to false"
@@ -115,6 +116,7 @@ class OffPolicyAgent(Agent[ConfigT, PolicyT]):
         return {"action": policy.actions.to_env(action)}
 
     def random_actions(self) -> Tensor:
+        """A uniformly random action for each environment, in the network's units."""
         actions, count = self.policy.actions, self.env.num_envs
         if isinstance(actions, BoxActions):
             return torch.empty(count, actions.size, device=self.device).uniform_(-1, 1, generator=self.generator)
@@ -139,6 +141,7 @@ class OffPolicyAgent(Agent[ConfigT, PolicyT]):
             yield batch
 
     def gradient_steps_due(self) -> int:
+        """How many gradient steps this update takes. The transitions so far then count as learned from."""
         new = self.data.steps - max(self._learned_until, self.data.learning_starts)
         self._learned_until = self.data.steps
         if self.acting_policy is not self.policy:

@@ -18,6 +18,8 @@ WHOLE_ROLLOUT = 2**30
 
 @dataclass(frozen=True, kw_only=True)
 class OnPolicyConfig(AgentConfig):
+    """The settings that PPO and A2C share. A `batch_size` in a subclass cuts rollouts into minibatches."""
+
     rollout_length: Count | None = 2048
     """Steps from each environment for each update. None plays whole episodes, and updates between them."""
     lambda_: Fraction = 0.95
@@ -46,6 +48,8 @@ ConfigT = TypeVar("ConfigT", bound=OnPolicyConfig)
 
 
 class OnPolicyAgent(Agent[ConfigT, ActorCritic]):
+    """Has `policy`, `optimizer`, and rollouts in `data`. A subclass adds `name`, `config_class` and `update`."""
+
     action_spaces = spaces.Discrete, spaces.MultiDiscrete, spaces.MultiBinary, spaces.Box
     data: RolloutDataManager
 
@@ -85,6 +89,7 @@ class OnPolicyAgent(Agent[ConfigT, ActorCritic]):
         )
 
     def act(self, obs: Tree, state: Tensor | None = None, action_mask: Tensor | None = None) -> Batch:
+        """The data manager's `act_fn`."""
         return self.acting_policy.act(obs, state, action_mask, self.generator)
 
     def finish_update(self, **extra: float) -> dict[str, float]:

@@ -7,16 +7,17 @@ import torch
 from torch import Tensor
 from torch.nn.functional import mse_loss
 
-from rl._settings import Count, Positive, Schedule
-from rl._tree import Batch
-from rl.algos.on_policy import OnPolicyAgent, OnPolicyConfig
-from rl.nn.actor_critic import Evaluation
+from rl.algos import OnPolicyAgent, OnPolicyConfig
+from rl.nn import Evaluation
+from rl.types import Batch, Count, Positive, Schedule
 
 __all__ = ["PPO", "PPOConfig", "approximate_kl", "clipped_surrogate_loss", "value_loss"]
 
 
 @dataclass(frozen=True, kw_only=True)
 class PPOConfig(OnPolicyConfig):
+    """The settings of PPO, beside those that it inherits."""
+
     batch_size: Count = 64
     """Transitions in each gradient step."""
     epochs: Count = 10
@@ -59,7 +60,7 @@ class PPO(OnPolicyAgent[PPOConfig]):
         for batch in self.minibatches():
             evaluation = self.policy.evaluate(batch)
             log_ratios.append(evaluation.log_prob.detach() - batch["log_prob"])
-            if self.moved_too_far(log_ratios[-1]):
+            if self._moved_too_far(log_ratios[-1]):
                 break
             self.optimizer.minimize(self.loss(batch, evaluation))
 
@@ -71,6 +72,7 @@ class PPO(OnPolicyAgent[PPOConfig]):
         return self.finish_update()
 
     def minibatches(self) -> Iterator[Batch]:
+        """The rollout in shuffled minibatches, `epochs` times over."""
         for _ in range(self.config.epochs):
             yield from self.data.sampler()
 
@@ -87,6 +89,6 @@ class PPO(OnPolicyAgent[PPOConfig]):
             loss = loss - entropy_coef * evaluation.distribution.entropy().mean()
         return loss
 
-    def moved_too_far(self, log_ratio: Tensor) -> bool:
+    def _moved_too_far(self, log_ratio: Tensor) -> bool:
         limit = self.config.target_kl
         return limit is not None and self.peers.mean(approximate_kl(log_ratio).item()) > 1.5 * limit

@@ -7,18 +7,20 @@ import torch
 from gymnasium import spaces
 from torch import Tensor
 
-from rl._settings import Positive
-from rl._tree import Batch, Tree, detach
+from rl._tree import detach
 from rl.algos.off_policy import OffPolicyAgent, OffPolicyConfig, td_loss
 from rl.nn.architecture import Architecture
 from rl.nn.optimizer import Target, frozen
 from rl.nn.policies import Critics, SquashedGaussianPolicy
+from rl.types import Batch, Positive, Tree
 
 __all__ = ["SAC", "SACConfig", "temperature_loss"]
 
 
 @dataclass(frozen=True, kw_only=True)
 class SACConfig(OffPolicyConfig):
+    """The settings of SAC, beside those that it inherits."""
+
     temperature: Positive = 1.0
     """The weight of entropy in the objective (the paper's alpha), or where it starts if it is learned."""
     learn_temperature: bool = True
@@ -33,6 +35,8 @@ def temperature_loss(log_temperature: Tensor, entropy: Tensor, target_entropy: f
 
 
 class SAC(OffPolicyAgent[SACConfig, SquashedGaussianPolicy]):
+    """Maximises the return plus the policy's entropy, with two critics."""
+
     name = "sac"
     config_class = SACConfig
     action_spaces = (spaces.Box,)
@@ -52,6 +56,7 @@ class SAC(OffPolicyAgent[SACConfig, SquashedGaussianPolicy]):
 
     @property
     def target_entropy(self) -> float:
+        """The entropy that the temperature steers toward."""
         return -self.policy.actions.size if self.config.target_entropy is None else self.config.target_entropy
 
     def explore(self, features: Tree) -> Tensor:

@@ -4,16 +4,17 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
-from rl._settings import Count, NonNegative
-from rl._tree import Batch, Tree
 from rl.algos.ddpg import DDPG, DDPGConfig
 from rl.nn.distributions import normal_like
+from rl.types import Batch, Count, NonNegative, Tree
 
 __all__ = ["TD3", "TD3Config"]
 
 
 @dataclass(frozen=True, kw_only=True)
 class TD3Config(DDPGConfig):
+    """The settings of TD3, beside those that it inherits."""
+
     policy_delay: Count = 2
     """Critic steps for each step of the actor and the targets."""
     target_noise_std: NonNegative = 0.2
@@ -23,17 +24,19 @@ class TD3Config(DDPGConfig):
 
 
 class TD3(DDPG[TD3Config]):
+    """Two critics, noise on the target's action, and an actor that steps less often."""
+
     name = "td3"
     config_class = TD3Config
-    num_critics = 2
+    _num_critics = 2
 
-    def next_value(self, next_features: Tree) -> Tensor:
+    def _next_value(self, next_features: Tree) -> Tensor:
         """min_i Q'_i(s', mu'(s') + clipped noise)"""
         action, limit = self.target_actor.network(next_features).tanh(), self.config.target_noise_clip
         noise = (self.config.target_noise_std * normal_like(action, self.generator)).clamp(-limit, limit)
         value: Tensor = self.target_critics.network(next_features, (action + noise).clamp(-1, 1)).amin(0)
         return value
 
-    def update_actor_and_targets(self, batch: Batch, features: Tree) -> None:
+    def _update_actor_and_targets(self, batch: Batch, features: Tree) -> None:
         if self.updates % self.config.policy_delay == 0:
-            super().update_actor_and_targets(batch, features)
+            super()._update_actor_and_targets(batch, features)

@@ -44,7 +44,7 @@ class ActorCritic(Policy):
         # One pass over the finished rollout is cheaper than many small ones, unless the encoder is the cost.
         self.scores_while_acting = architecture.encoder_learns or memory is not None
 
-    def step(
+    def _step(
         self, features: Tree, state: Tensor | None, mask: Tensor | None
     ) -> tuple[Categorical | Gaussian, Tensor | None]:
         if self.state_shape is None:
@@ -56,7 +56,7 @@ class ActorCritic(Policy):
         """Sample actions for a rollout."""
         features = self.features(obs)
         if not self.scores_while_acting:
-            return {"action": self.actions.to_env(self.step(features, None, mask)[0].sample(generator))}
+            return {"action": self.actions.to_env(self._step(features, None, mask)[0].sample(generator))}
         output, value, state = self._step_both(features, state)
         distribution = self.actions.distribution(output, mask)
         action = self.actions.to_env(distribution.sample(generator))

@@ -61,9 +61,11 @@ class Adam:
         torch._foreach_zero_([self._mean, self._square, self._step])
 
     def state_dict(self) -> dict[str, Any]:
+        """The step count and each parameter's moments."""
         return {"step": self._step, "mean": self._views(self._mean), "square": self._views(self._square)}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
+        """Copy in a `state_dict`. The learning rate stays as it is."""
         own = self.state_dict()
         own["step"].copy_(state["step"])
         for view, saved in zip(own["mean"] + own["square"], state["mean"] + state["square"], strict=True):

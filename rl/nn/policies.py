@@ -18,6 +18,8 @@ LOG_STD_RANGE = -20.0, 2.0
 
 
 class PolicyOutput(NamedTuple):
+    """A batch of legal actions, and for a recurrent policy the state to pass in next time."""
+
     action: Tensor
     state: Tensor | None = None
 
@@ -41,6 +43,7 @@ class Policy(nn.Module):
 
     @property
     def device(self) -> torch.device:
+        """Where the weights are. Observations are moved there."""
         return self.was_masked.device
 
     def features(self, obs: Tree) -> Tree:
@@ -60,7 +63,7 @@ class Policy(nn.Module):
         device = self.device
         state, mask = [None if value is None else to_tensors(value, device) for value in (state, action_mask)]
         require(mask is None or isinstance(self.actions, ChoiceActions), "action masks need discrete actions")
-        distribution, state = self.step(self.features(to_tensors(obs, device)), state, mask)
+        distribution, state = self._step(self.features(to_tensors(obs, device)), state, mask)
         value = distribution.mode() if deterministic else distribution.sample(generator)
         return PolicyOutput(self.actions.legal(self.actions.to_env(value)), state)
 
@@ -89,7 +92,7 @@ class Policy(nn.Module):
         single = to_numpy(action[0])
         return single.item() if isinstance(self.action_space, spaces.Discrete) else single, state
 
-    def step(self, features: Tree, state: Tensor | None, mask: Tensor | None) -> tuple[Any, Tensor | None]:
+    def _step(self, features: Tree, state: Tensor | None, mask: Tensor | None) -> tuple[Any, Tensor | None]:
         """The distribution of actions in the network's units, and the next state."""
         raise NotImplementedError
 
@@ -113,7 +116,7 @@ class DeterministicPolicy(Policy):
         self.actions = BoxActions(self.action_space)
         self.actor = architecture.tower("actor", self.actions.size)
 
-    def step(self, features: Tree, state: Tensor | None, mask: Tensor | None) -> tuple[Fixed, None]:
+    def _step(self, features: Tree, state: Tensor | None, mask: Tensor | None) -> tuple[Fixed, None]:
         return Fixed(self.actor(features).tanh()), None
 
 
@@ -128,7 +131,7 @@ class SquashedGaussianPolicy(Policy):
         mean, log_std = self.actor(features).chunk(2, dim=1)
         return SquashedGaussian(mean, log_std.clamp(*LOG_STD_RANGE))
 
-    def step(self, features: Tree, state: Tensor | None, mask: Tensor | None) -> tuple[SquashedGaussian, None]:
+    def _step(self, features: Tree, state: Tensor | None, mask: Tensor | None) -> tuple[SquashedGaussian, None]:
         return self.distribution(features), None
 
 
@@ -143,7 +146,7 @@ class CategoricalPolicy(Policy):
     def distribution(self, features: Tree, mask: Tensor | None = None) -> Categorical:
         return self.actions.distribution(self.actor(features), mask)
 
-    def step(self, features: Tree, state: Tensor | None, mask: Tensor | None) -> tuple[Categorical, None]:
+    def _step(self, features: Tree, state: Tensor | None, mask: Tensor | None) -> tuple[Categorical, None]:
         return self.distribution(features, mask), None
 
 
@@ -165,7 +168,7 @@ class GreedyPolicy(Policy):
         value, advantages = output[:, :1], output[:, 1:]
         return value + advantages - advantages.mean(1, keepdim=True)
 
-    def step(self, features: Tree, state: Tensor | None, mask: Tensor | None) -> tuple[Fixed, None]:
+    def _step(self, features: Tree, state: Tensor | None, mask: Tensor | None) -> tuple[Fixed, None]:
         return Fixed(self.actions.distribution(self.q_values(features), mask).mode()), None
 
 
