@@ -132,7 +132,8 @@ def _convert(value: Any, kind: Any, parse: bool) -> Any:
     elif kind in (int, float):
         return _convert_number(value if text is None else _parse_number(text), kind)
     elif origin is dict:
-        return dict(value)
+        if isinstance(value, Mapping):
+            return dict(value)
     elif kind is Any or isinstance(value, origin or kind):
         return value
     raise TypeError

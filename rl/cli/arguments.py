@@ -1,19 +1,20 @@
 """Flags that several commands share, and settings as flags."""
 
 import argparse
+import dataclasses
 import json
 import shlex
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Any, NoReturn
+from typing import Any, NoReturn, get_args
 
-from rl._settings import Settings, field_docs
+from rl._settings import Natural, Settings, checked, field_docs
 from rl._support import require, suggest
 from rl.envs.ensure import EnvLike
 from rl.envs.recipe import EnvRecipe
 from rl.errors import UsageError
 from rl.run.description import EnvNeeded, stored_env
 
-WRAPPER_SETTINGS = [name for name in EnvRecipe.__dataclass_fields__ if name not in ("id", "args")]
+WRAPPER_SETTINGS = {field.name: field for field in dataclasses.fields(EnvRecipe) if field.name not in ("id", "args")}
 
 
 class Parser(argparse.ArgumentParser):
@@ -26,10 +27,11 @@ class Parser(argparse.ArgumentParser):
 
 def whole_number(text: str) -> int:
     """Takes 1_000_000 and 1e6 too."""
-    number = int(text) if text.isdecimal() else float(text)
-    if number < 0 or number % 1 != 0:
-        raise ValueError(text)
-    return int(number)
+    try:
+        number: int = checked("", text, Natural, parse=True)
+    except UsageError:
+        raise argparse.ArgumentTypeError(f"must be a whole number of 0 or more, not {text!r}") from None
+    return number
 
 
 def count(text: str) -> int:
@@ -53,11 +55,22 @@ def env_args(args: argparse.Namespace) -> dict[str, Any]:
     for pair in args.env_arg:
         name, equals, text = pair.partition("=")
         require(name and equals, f"--env-arg takes NAME=VALUE, not {pair!r}")
-        try:
-            values[name] = json.loads({"True": "true", "False": "false", "None": "null"}.get(text, text))
-        except json.JSONDecodeError:
-            values[name] = text
+        values[name] = _read_value(text)
     return values
+
+
+def env_arg_flags(values: Mapping[str, Any]) -> list[str]:
+    """The flags from which `env_args` reads `values`."""
+    flags = []
+    for name, value in values.items():
+        is_plain = isinstance(value, str) and value.isprintable() and _read_value(value) == value
+        flags += ["--env-arg", f"{name}={value if is_plain else json.dumps(value)}"]
+    return flags
+
+
+def recipe_of(args: argparse.Namespace, values: Mapping[str, Any]) -> EnvRecipe:
+    """The command's ENV and `--env-arg`s, over the `values` of a config file and of flags."""
+    return EnvRecipe.from_dict({**values, "id": args.env, "args": {**values.get("args", {}), **env_args(args)}})
 
 
 def env_of(description: Mapping[str, Any], args: argparse.Namespace) -> EnvLike:
@@ -65,7 +78,7 @@ def env_of(description: Mapping[str, Any], args: argparse.Namespace) -> EnvLike:
     try:
         return stored_env(description, args.env, env_args(args))
     except EnvNeeded as error:
-        flags = error.flags if args.env is None else error.flags[2:]
+        flags = ([] if args.env else ["--env", error.env_id]) + env_arg_flags(error.env_args)
         raise UsageError(
             "a stored environment that runs code must be named again; if you trust it, run: "
             + shlex.join(["rl", *args.argv, *flags])
@@ -82,7 +95,9 @@ def setting_name(key: str, known: Iterable[str]) -> str:
     return next((field for field in known if field.rstrip("_") == name.rstrip("_")), name)
 
 
-def read_setting_flags(words: Sequence[str], groups: Sequence[Iterable[str]], owner: str) -> list[dict[str, str]]:
+def read_setting_flags(
+    words: Sequence[str], groups: Sequence[Mapping[str, dataclasses.Field[Any]]], owner: str
+) -> list[dict[str, str]]:
     """Sort `--name VALUE...`, `--name=VALUE`, `--name` and `--no-name` into the groups that have those names."""
     homes = {name: index for index, names in enumerate(groups) for name in names}
     given: list[list[str]] = []
@@ -91,13 +106,13 @@ def read_setting_flags(words: Sequence[str], groups: Sequence[Iterable[str]], ow
         given.append(word[2:].split("=", 1)) if word.startswith("--") else given[-1].append(word)
     found: list[dict[str, str]] = [{} for _ in groups]
     for key, *values in given:
-        if key.startswith("no-") and not values:
-            key, values = key[3:], ["false"]
-        name = setting_name(key, homes)
+        name = setting_name(key if values else key.removeprefix("no-"), homes)
         require(
             name in homes, f"{owner} has no setting --{key}: {suggest(f'--{key}', [*map(flag, homes), *_OWN_FLAGS])}"
         )
-        found[homes[name]][name] = " ".join(values) if values else "true"
+        kind = groups[homes[name]][name].type
+        require(values or bool in (kind, *get_args(kind)), f"{flag(name)} needs a value: see rl train {owner} --help")
+        found[homes[name]][name] = " ".join(values) if values else str(not key.startswith("no-"))
     return found
 
 
@@ -105,6 +120,13 @@ def settings_help(title: str, settings: Settings, names: Iterable[str] | None = 
     docs, values = field_docs(type(settings)), settings.to_dict()
     lines = [f"  {flag(name)} {_as_text(values[name])}\n      {docs[name]}" for name in names or values]
     return "\n".join([f"\n{title}:", *lines])
+
+
+def _read_value(text: str) -> Any:
+    try:
+        return json.loads({"True": "true", "False": "false", "None": "null"}.get(text, text))
+    except json.JSONDecodeError:
+        return text
 
 
 def _as_text(value: Any) -> str:

@@ -12,7 +12,6 @@ from rl._support import require
 from rl.cli import arguments
 from rl.envs.check import check_env
 from rl.envs.ensure import ensure_vec_env
-from rl.envs.recipe import EnvRecipe
 from rl.envs.vector import VecEnv
 from rl.eval import export_policy, plot_runs, rl_evaluate, rl_record
 from rl.nn.policies import Policy
@@ -87,10 +86,7 @@ def plot(args: argparse.Namespace) -> None:
 
 def check(args: argparse.Namespace) -> int:
     """The status is 1 if there is an error among the findings."""
-    values = read_config(args.config, None).env
-    recipe = EnvRecipe.from_dict(
-        {**values, "id": args.env, "args": {**values.get("args", {}), **arguments.env_args(args)}}
-    )
+    recipe = arguments.recipe_of(args, read_config(args.config, None).env)
     findings = check_env(recipe, steps=args.steps, buffer_size=args.buffer_size)
     for finding in findings:
         print(f"{finding.level}: {finding.message}")

@@ -45,9 +45,13 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 
 def _fail(error: Exception, status: int) -> int:
-    print(f"rl: error: {' '.join(str(error).split())}", file=sys.stderr)
+    print(f"rl: error: {_one_line(error)}", file=sys.stderr)
     return status
 
 
 def _show_warning(message: Warning | str, *_: Any, **__: Any) -> None:
-    tqdm.write(f"rl: warning: {' '.join(str(message).split())}", file=sys.stderr)
+    tqdm.write(f"rl: warning: {_one_line(message)}", file=sys.stderr)
+
+
+def _one_line(message: object) -> str:
+    return " ".join(line.strip() for line in str(message).splitlines())

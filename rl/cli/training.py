@@ -7,13 +7,14 @@ import shlex
 import sys
 import time
 import warnings
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 import torch
 from gymnasium import spaces
 
+from rl._settings import Positive, Schedule, checked
 from rl._support import require
 from rl.algos.discrete_sac import DiscreteSAC
 from rl.algos.sac import SAC
@@ -25,14 +26,14 @@ from rl.eval.evaluate import rl_evaluate
 from rl.run import launch
 from rl.run.algorithms import ALGORITHMS, AnyAgent, algorithm, preset, preset_steps
 from rl.run.checkpoint_format import CHECKPOINTS, find_checkpoint, numbered_checkpoints
-from rl.run.checkpoints import BOOKMARKS, restore
+from rl.run.checkpoints import restore
 from rl.run.config_file import read_config
-from rl.run.description import stored_algorithm, stored_config, stored_networks
+from rl.run.description import describe, stored_algorithm, stored_config, stored_networks
 from rl.run.evaluator import EVALUATION_SEED
-from rl.run.run_folder import RUN_FILE, locked, new_bookmark, read_run, require_unused
+from rl.run.run_folder import BOOKMARKS, RUN_FILE, join_run, locked, new_bookmark, read_run, require_unused
 from rl.run.train import TrainConfig
 from rl.run.train import train as train_agent
-from rl.run.tuning import available_cores, best_threads, tune_process
+from rl.run.tuning import best_threads, tune_process
 
 FINAL_EPISODES, FINAL_LIVE_EPISODES = 20, 3
 
@@ -58,6 +59,7 @@ def add_commands(commands: Any) -> None:
     parser = commands.add_parser("resume", help="go on from a run's last whole checkpoint")
     parser.add_argument("dir", type=Path, metavar="DIR")
     parser.add_argument("--steps", type=arguments.count, help="the new total (default: the run's)")
+    parser.add_argument("--lr", help="a new learning rate or schedule, for a run that outlasts its own")
     parser.add_argument("--device", help="(default: the run's)")
     parser.add_argument("--threads", type=arguments.count, help="(default: the run's)")
     arguments.add_stored_env(parser)
@@ -75,44 +77,65 @@ def train(args: argparse.Namespace) -> int:
     groups = (algo.config_class.__dataclass_fields__, arguments.WRAPPER_SETTINGS, TrainConfig.__dataclass_fields__)
     agent_flags, env_flags, train_flags = arguments.read_setting_flags(args.rest, groups, algo.name)
     config = preset(algo.name, args.env, **file.agent | agent_flags)
-    recipe = _recipe(args, file.env | env_flags)
+    recipe = arguments.recipe_of(args, file.env | env_flags)
     options = TrainConfig.from_dict(file.train | train_flags).to_dict()
     steps = args.steps or file.run.get("steps") or preset_steps(algo.name, args.env)
     seed = file.run.get("seed", 0) if args.seed is None else args.seed
+    if args.seeds:
+        require(len(set(args.seeds)) == len(args.seeds), "--seeds has the same seed twice")
+        require(not launch.is_under_torchrun(), "--seeds starts its own processes: run it without torchrun")
     require(args.out or not launch.is_under_torchrun(), "all ranks must write to one folder: give --out")
     out = args.out or _new_folder(algo.name, args.env)
     require_unused(out)
     with launch.process_group(args.device or file.run.get("device", "auto")) as device:
         tune_process(1)  # the first weights depend on the thread count
-        if args.seeds:
-            algo(recipe, config, device=device).close()  # so that a mistake is reported once
-            return _train_seeds(args, out)
         agent = algo(recipe, config, seed=seed, device=device, distributed=launch.is_under_torchrun())
-        cores = max(launch.own_cores() - options["background"], 1)
-        return _run(agent, steps, out, options, args.threads or best_threads(agent, cores))
+        cores = max(launch.own_cores() // len(args.seeds or [seed]) - options["background"], 1)
+        threads = args.threads or best_threads(agent, cores)
+        if not args.seeds:
+            return _run(agent, steps, out, options, threads)
+    # Every seed's run is laid out now, so that a resume also finds those that were still waiting for a core.
+    folders = {seed: out / f"seed{seed}" for seed in args.seeds}
+    with contextlib.closing(agent):
+        require(describe(agent)["env"], "--seeds needs environment arguments that JSON can hold")
+        for seed, folder in folders.items():
+            with locked(folder):
+                join_run(folder, agent, steps=steps, train=options, seed=seed, threads=threads)
+    return _resume_side_by_side(list(folders.values()), ["--env", recipe.id, *arguments.env_arg_flags(recipe.args)])
 
 
 def resume(args: argparse.Namespace) -> int:
     folder: Path = args.dir
+    changes = {} if args.lr is None else {"lr": args.lr}
+    checked("lr", args.lr, Positive | Schedule | None, parse=True)
     if seeds := sorted(path.parent for path in folder.glob(f"seed*/{RUN_FILE}")):
         arguments.env_of(read_run(seeds[0]), args)
-        flags = [word for word in args.argv[1:] if Path(word) != folder]
-        return _side_by_side({seed.name: ["resume", str(seed.absolute()), *flags] for seed in seeds})
+        given = {name: getattr(args, name) for name in ("steps", "lr", "device", "threads", "env")}
+        flags = [f"--{name}={value}" for name, value in given.items() if value]
+        return _resume_side_by_side(seeds, flags + arguments.env_arg_flags(arguments.env_args(args)))
     run = read_run(folder)
-    if not launch.is_under_torchrun():
+    steps = args.steps or run["steps"]
+    require(steps, f"{folder} was trained in a loop of your own: give the new total with --steps")
+    distributed = launch.is_under_torchrun()
+    if not distributed:
         with locked(folder):  # find out before a second copy of a live game starts
             pass
     with launch.process_group(args.device or run["device"]) as device:
         tune_process(1)
-        distributed = launch.is_under_torchrun()
-        if numbered_checkpoints(folder / CHECKPOINTS) or any(folder.glob(f"{CHECKPOINTS}/*.unreadable-*")):
-            checkpoint = find_checkpoint(folder)
-            agent = restore(checkpoint, arguments.env_of(checkpoint.manifest, args), device, distributed=distributed)
+        has_checkpoints = numbered_checkpoints(folder / CHECKPOINTS)
+        require(has_checkpoints or _has_not_begun(folder, run), f"{folder} has lost its checkpoints: restore them")
+        checkpoint = find_checkpoint(folder) if has_checkpoints else None
+        stored = checkpoint.manifest if checkpoint else run
+        algo, env = stored_algorithm(stored, None, to_train=True), arguments.env_of(stored, args)
+        config = stored_config({"config": stored["config"] | changes}, algo, to_train=True)
+        if checkpoint:
+            agent = restore(checkpoint, env, device, config=config, distributed=distributed)
         else:
-            agent = _start_again(folder, run, args, device)
+            networks = stored_networks(run, None)
+            agent = algo(env, config, seed=run["seed"], device=device, networks=networks, distributed=distributed)
+            BOOKMARKS[agent] = {run["id"]: new_bookmark()}
         if args.threads not in (None, run["threads"]) or agent.peers.size != run["world_size"]:
             warnings.warn("the number of threads or ranks has changed, so the resume is not exact", stacklevel=1)
-        steps = args.steps or run["steps"]
         if agent.steps >= steps:
             print(
                 f"{folder} has already taken {agent.steps:,} steps: give a larger total with --steps", file=sys.stderr
@@ -120,18 +143,10 @@ def resume(args: argparse.Namespace) -> int:
         return _run(agent, steps, folder, run["train"], args.threads or run["threads"])
 
 
-def _start_again(folder: Path, run: Mapping[str, Any], args: argparse.Namespace, device: torch.device) -> AnyAgent:
-    """The agent of a run that was killed before its first checkpoint was whole."""
+def _has_not_begun(folder: Path, run: Mapping[str, Any]) -> bool:
+    """Whether the run was stopped before its first checkpoint was whole, so that its seed gives all there was."""
     metrics = folder / "metrics.csv"
-    has_trained = metrics.exists() and len(metrics.read_bytes().splitlines()) > 1
-    require(not has_trained, f"{folder} has lost its checkpoints: restore them, or train in another folder")
-    algo, networks = stored_algorithm(run, None, to_train=True), stored_networks(run, None)
-    env, config = arguments.env_of(run, args), stored_config(run, algo, to_train=True)
-    agent = algo(
-        env, config, seed=run["seed"], device=device, networks=networks, distributed=launch.is_under_torchrun()
-    )
-    BOOKMARKS[agent] = new_bookmark(run["id"])
-    return agent
+    return run["first_step"] == 0 and not (metrics.exists() and len(metrics.read_bytes().splitlines()) > 1)
 
 
 def _run(agent: AnyAgent, steps: int, out: Path, options: Mapping[str, Any], threads: int) -> int:
@@ -140,36 +155,28 @@ def _run(agent: AnyAgent, steps: int, out: Path, options: Mapping[str, Any], thr
     with contextlib.closing(agent):
         try:
             train_agent(agent, steps, out, **options)
-        except (KeyboardInterrupt, SystemExit):
+        except (KeyboardInterrupt, SystemExit) as stop:
+            if getattr(stop, "code", None):  # the environment's own sys.exit
+                raise
             if is_first:
                 print(f"stopped; go on with: {shlex.join(['rl', 'resume', str(out)])}", file=sys.stderr)
             return 0
         if is_first:
-            episodes, deterministic = (
-                FINAL_LIVE_EPISODES if is_live else FINAL_EPISODES,
-                options["eval_deterministic"],
-            )
             result = rl_evaluate(
                 agent.env,
                 agent.policy,
-                episodes,
+                FINAL_LIVE_EPISODES if is_live else FINAL_EPISODES,
                 save_info=bool(agent.env.metadata.get("info_keys")),
                 seed=2 * EVALUATION_SEED,
-                deterministic=deterministic,
+                deterministic=TrainConfig.from_dict(options).eval_deterministic,
             )
             assert result is not None
             print(f"{out}: {agent.steps:,} steps; {summary(result, agent.env)}")
     return 0
 
 
-def _recipe(args: argparse.Namespace, values: Mapping[str, Any]) -> EnvRecipe:
-    return EnvRecipe.from_dict(
-        {**values, "id": args.env, "args": {**values.get("args", {}), **arguments.env_args(args)}}
-    )
-
-
 def _has_discrete_actions(args: argparse.Namespace) -> bool:
-    recipe = _recipe(args, {"args": read_config(args.config, None).env.get("args", {})})
+    recipe = arguments.recipe_of(args, {"args": read_config(args.config, None).env.get("args", {})})
     with contextlib.closing(ensure_vec_env(recipe)) as env:
         return isinstance(env.single_action_space, spaces.Discrete)
 
@@ -180,22 +187,9 @@ def _new_folder(algo: str, env: str) -> Path:
     return next(path for path in names if not path.exists())
 
 
-def _train_seeds(args: argparse.Namespace, out: Path) -> int:
-    require(len(set(args.seeds)) == len(args.seeds), "--seeds has the same seed twice")
-    require(not launch.is_under_torchrun(), "--seeds starts its own processes: run it without torchrun")
-    shared = ["train", args.algo, args.env, *(f"--env-arg={pair}" for pair in args.env_arg)]
-    shared += [
-        f"--{name}={value}" for name in ("steps", "config", "device", "threads") if (value := getattr(args, name))
-    ]
-    if not args.threads and available_cores() < 2 * len(args.seeds):
-        shared.append("--threads=1")
-    return _side_by_side(
-        {f"seed{seed}": [*shared, f"--seed={seed}", f"--out={out / f'seed{seed}'}", *args.rest] for seed in args.seeds}
-    )
-
-
-def _side_by_side(commands: Mapping[str, list[str]]) -> int:
+def _resume_side_by_side(folders: Sequence[Path], flags: Sequence[str]) -> int:
     worst = 0
+    commands = {str(folder): ["resume", *flags, "--", str(folder)] for folder in folders}
     for name, status, output in launch.side_by_side(commands):
         print(output, end="", flush=True)
         if status:

@@ -52,6 +52,8 @@ def all_presets() -> dict[str, dict[str, dict[str, Any]]]:
 def _tuned(algo: str, env_id: str) -> dict[str, Any]:
     name = env_id.rpartition(":")[2]
     for patterns, values in all_presets().get(algo, {}).items():
-        if any(fnmatch.fnmatchcase(name, pattern) for pattern in patterns.split()):
+        if any(
+            fnmatch.filter([name, f"{name}-v0"], pattern) for pattern in patterns.split()
+        ):  # the version is optional
             return values
     return {}

@@ -41,7 +41,7 @@ class BackgroundLearner:
         self._acting_tensors = [*acting.parameters(), *acting.buffers()]
         self._trained_tensors = [*agent.policy.parameters(), *agent.policy.buffers()]
         # The threads talk through these deques, whose appends and pops need no lock.
-        self._inbox: deque[tuple[int, Any]] = deque(maxlen=None if self._is_off_policy else 1)
+        self._inbox: deque[tuple[int, bool, Any]] = deque(maxlen=None if self._is_off_policy else 1)
         self._weights: deque[tuple[int, list[Tensor]]] = deque(maxlen=1)
         self._metrics: deque[dict[str, float]] = deque(maxlen=1000)
         self._updates = self._acting_version = self._sent = self._taken = 0
@@ -111,7 +111,8 @@ class BackgroundLearner:
             for item in self._agent.data.experience():
                 if item is not None:
                     self._sent += 1
-                    self._inbox.append((version, item))
+                    is_warm_up = getattr(self._agent.data, "warm_up_left", 0) > 0
+                    self._inbox.append((version, is_warm_up, item))
                 yield
                 self._take_new_weights()
 
@@ -139,7 +140,7 @@ class BackgroundLearner:
     def _on_policy_update(self) -> dict[str, float] | None:
         if not self._inbox:
             return None
-        version, rollout = self._inbox.pop()
+        version, _, rollout = self._inbox.pop()
         if (lag := self._updates - version) > self._max_lag:
             return None
         self._agent.data.absorb(rollout)
@@ -158,12 +159,11 @@ class BackgroundLearner:
 
     def _absorb_steps(self) -> None:
         data, config = self._agent.data, self._agent.config
-        assert hasattr(data, "warm_up_left")
         is_periodic = config.gradient_steps and config.update_period
         wanted_ratio = config.gradient_steps / (config.update_period * data.nenv) if is_periodic else 1.0
         for _ in range(len(self._inbox)):
-            _, step = self._inbox.popleft()
+            _, is_warm_up, step = self._inbox.popleft()
             data.absorb(step)
-            if not data.warm_up_left:
+            if not is_warm_up:
                 self._taken += len(step.lanes)
                 self._owed = min(self._owed + wanted_ratio * len(step.lanes), MOST_STEPS_OWED)

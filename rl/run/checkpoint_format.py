@@ -1,6 +1,7 @@
 """A checkpoint on disk: a JSON manifest, and the safetensors files that it lists with their checksums."""
 
 import json
+import re
 import shutil
 import warnings
 import zlib
@@ -20,6 +21,7 @@ from rl.run.tensor_file import checksum, read_state, write_state
 FORMAT_VERSION = 1
 MANIFEST = "checkpoint.json"
 CHECKPOINTS = "checkpoints"
+TENSOR_FILE = re.compile(r"(?:policy|state\d+)\.(\d+)\.safetensors")
 
 
 @dataclass(frozen=True)
@@ -27,8 +29,8 @@ class Checkpoint:
     folder: Path
     manifest: dict[str, Any]
 
-    def read(self, part: str) -> Any:
-        return read_state(self.folder / self.manifest["files"][part]["name"])
+    def read(self, part: str, rows: Mapping[str, int] | None = None) -> Any:
+        return read_state(self.folder / self.manifest["files"][part]["name"], rows)
 
 
 def read_stamped_json(path: Path, kind: str) -> dict[str, Any]:
@@ -83,6 +85,8 @@ def find_checkpoint(path: PathLike, only: str | None = None) -> Checkpoint:
         for problem in problems:
             warnings.warn(f"{str(problem).rpartition(': ')[0]}; falling back to {candidate}", stacklevel=3)
         return checkpoint
+    if not candidates and (folder / "run.json").exists():
+        raise CheckpointError(f"{folder} has no checkpoint yet: wait for one, or resume the run")
     if seeds := sorted(folder.glob("seed*/run.json")):
         raise UsageError(f"{folder} holds several runs: name one, such as {seeds[0].parent}")
     raise problems[0]
@@ -95,8 +99,8 @@ def write_checkpoint(path: PathLike, description: Mapping[str, Any], policy: Any
     if target.is_file():
         raise UsageError(f"{path} is a file: a checkpoint is a folder")
     # New names each time, so that the old manifest's files stay until the new manifest replaces it.
-    old_files = [file for part in ("policy", "state*") for file in target.glob(f"{part}.*.safetensors")]
-    generation = max((int(n) for file in old_files if (n := file.name.split(".")[1]).isdecimal()), default=0) + 1
+    old_files = {file: int(match[1]) for file in target.glob("*") if (match := TENSOR_FILE.fullmatch(file.name))}
+    generation = max(old_files.values(), default=0) + 1
     names = {part: f"{part}.{generation}.safetensors" for part in ["policy", *map("state{}".format, range(peers.size))]}
     own = {f"state{peers.rank}": state} | ({"policy": policy} if peers.rank == 0 else {})
     try:
@@ -111,7 +115,7 @@ def write_checkpoint(path: PathLike, description: Mapping[str, Any], policy: Any
             files = {part: {"name": names[part], "crc32": crc} for part, crc in zip(names, crcs.tolist(), strict=True)}
             manifest = {"format": "plain-rl checkpoint", "version": FORMAT_VERSION, **description, "files": files}
             write_json(partial / MANIFEST, {**manifest, "crc32": _manifest_checksum(manifest)})
-            _move_into_place(partial, target, [*names.values(), MANIFEST], old_files)
+            _move_into_place(partial, target, [*names.values(), MANIFEST], list(old_files))
         peers.barrier()
     finally:
         if peers.rank == 0:

@@ -1,10 +1,10 @@
 """Saves and loads agents and policies."""
 
 import contextlib
+import math
 import shutil
 import time
 import warnings
-import weakref
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -25,26 +25,23 @@ from rl.nn.policies import Policy
 from rl.run.algorithms import AnyAgent
 from rl.run.checkpoint_format import CHECKPOINTS, Checkpoint, find_checkpoint, numbered_checkpoints, write_checkpoint
 from rl.run.description import describe, stored_algorithm, stored_config, stored_env, stored_networks
-
-BOOKMARKS: weakref.WeakKeyDictionary[AnyAgent, dict[str, Any]] = weakref.WeakKeyDictionary()
-"""Each agent's place in its run: which run, and how long its logs were. It is saved with the agent."""
+from rl.run.run_folder import BOOKMARKS, RUN_FILE, flushed_bookmarks, join_run
 
 
 def save(agent: AnyAgent, path: PathLike, *, buffer: bool = True) -> None:
     """Write a checkpoint to the folder `path`, whole or not at all. `buffer=False` leaves out the replay buffer."""
-    require(not Path(path, "run.json").exists(), f"{path} holds a run: save to a folder of its own")
+    require(not Path(path, RUN_FILE).exists(), f"{path} holds a run: save to a folder of its own")
     save_as(agent, path, buffer, agent.peers)
 
 
 def save_as(agent: AnyAgent, path: PathLike, buffer: bool, peers: Peers, **notes: Any) -> None:
     state = agent.state_dict()
     for name, part in state.items():
-        tensors = part.values() if isinstance(part, dict) else [part]
-        if not all(tensor.isfinite().all() for tensor in tensors if isinstance(tensor, torch.Tensor)):
+        if name != "data" and not _is_finite(part):
             raise DivergenceError(f"the agent's {name} is no longer finite, so it is not saved: lower lr")
     if not buffer:
         state["data"].pop("replay", None)
-    description = {"steps": agent.steps, **describe(agent), "bookmark": BOOKMARKS.get(agent), **notes}
+    description = {"steps": agent.steps, **describe(agent), "bookmarks": flushed_bookmarks(agent), **notes}
     write_checkpoint(path, description, state.pop("policy"), state, peers)
 
 
@@ -87,19 +84,20 @@ def restore(
         )
         ranks = len(manifest["files"]) - 1
         require(agent.peers.size in (1, ranks), f"{checkpoint.folder} is of {ranks} ranks: start as many, or one")
-        state = checkpoint.read(f"state{agent.peers.rank}")
+        buffer = getattr(agent.data, "buffer", None)
+        rows = None if buffer is None else {"data/replay/buffer/frames": buffer.ring.rows}
+        state = checkpoint.read(f"state{agent.peers.rank}", rows)
         state["data"]["steps"] = manifest["steps"] // agent.peers.size
         if "_learned_until" in state and agent.peers.size != manifest["world_size"]:
             state["_learned_until"] = state["data"]["steps"]
-        if hasattr(agent.data, "buffer") and "replay" not in state["data"]:
+        if buffer is not None and "replay" not in state["data"]:
             warnings.warn(
                 f"{checkpoint.folder} has no replay buffer, so the resume is not exact: it refills", stacklevel=3
             )
         with _fitting(checkpoint):
             agent.load_state_dict({"policy": checkpoint.read("policy"), **state})
         on_failure.pop_all()
-    if manifest["bookmark"]:
-        BOOKMARKS[agent] = manifest["bookmark"]
+    BOOKMARKS[agent] = manifest["bookmarks"]
     return agent
 
 
@@ -127,7 +125,8 @@ def restore_policy(
 class Checkpointer:
     """Keeps an agent's latest few checkpoints in `folder`, where `load(folder)` finds them.
 
-    One is due every `period` steps, and after `seconds` without one.
+    One is due every `period` steps, and after `seconds` without one. A folder that holds another agent's run
+    is refused.
     """
 
     def __init__(
@@ -144,32 +143,44 @@ class Checkpointer:
         self._period: int | None = checked("period", period, Count | None)
         self._seconds: float | None = checked("seconds", seconds, Positive | None)
         self._keep: int = checked("keep", keep, Count)
-        self._saved_steps, self._saved_time = agent.steps, time.monotonic()
+        if agent.peers.rank == 0:
+            join_run(self._folder, agent)
+        self.saved_steps, self._saved_time = agent.steps, time.monotonic()
 
     @property
     def is_due(self) -> bool:
-        by_steps = self._period is not None and self._agent.steps // self._period > self._saved_steps // self._period
+        by_steps = self._period is not None and self._agent.steps // self._period > self.saved_steps // self._period
         by_time = self._seconds is not None and time.monotonic() - self._saved_time >= self._seconds
         return self._agent.peers.any(by_steps or by_time)
 
     def save(self) -> None:
         agent, folder = self._agent, self._folder / CHECKPOINTS
-        save_as(agent, folder / f"{agent.steps:010d}", self._buffer, agent.peers)
-        if agent.peers.rank == 0:
-            earlier = [path for path in numbered_checkpoints(folder) if int(path.name) <= agent.steps]
-            for old in earlier[: -self._keep]:
-                old.rename(old.with_name(f".{old.name}.partial"))  # so that a kill leaves no half-deleted one
-            for leftover in folder.glob(".*.partial"):
-                shutil.rmtree(leftover)
-        self._saved_steps, self._saved_time = agent.steps, time.monotonic()
+        with agent.data.collector.stopwatch.measure("logging"):
+            if agent.peers.rank == 0:
+                for leftover in folder.glob(".*.partial"):
+                    shutil.rmtree(leftover)
+            save_as(agent, folder / f"{agent.steps:010d}", self._buffer, agent.peers)
+            if agent.peers.rank == 0:
+                earlier = [path for path in numbered_checkpoints(folder) if int(path.name) <= agent.steps]
+                for old in earlier[: -self._keep]:
+                    # Renamed first, so that a kill leaves no half-deleted one.
+                    shutil.rmtree(old.rename(old.with_name(f".{old.name}.partial")))
+        self.saved_steps, self._saved_time = agent.steps, time.monotonic()
 
     def save_if_best(self, score: float) -> None:
         """Keep the agent as `folder/best`, without its replay buffer, unless a higher score is there."""
-        best = self._folder / "best"
-        with contextlib.suppress(CheckpointError):
-            if find_checkpoint(best, only="policy").manifest["score"] > score:
-                return
-        save_as(self._agent, best, False, ALONE, score=score)
+        best, score = self._folder / "best", checked("score", score, float)
+        with self._agent.data.collector.stopwatch.measure("logging"):
+            with contextlib.suppress(CheckpointError):
+                if find_checkpoint(best, only="policy").manifest.get("score", -math.inf) > score:
+                    return
+            save_as(self._agent, best, False, ALONE, score=score)
+
+
+def _is_finite(part: Any) -> bool:
+    if isinstance(part, dict | list | tuple):
+        return all(map(_is_finite, part.values() if isinstance(part, dict) else part))
+    return not isinstance(part, torch.Tensor) or bool(part.isfinite().all())
 
 
 @contextlib.contextmanager

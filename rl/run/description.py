@@ -26,11 +26,11 @@ REACH_OUTSIDE = "Torcs", "ScreenGame"
 
 
 class EnvNeeded(UsageError):
-    """The stored environment is not made unless the user names it again. `flags` would do that."""
+    """The stored environment is not made unless the user gives its `env_id` and these `env_args` again."""
 
-    def __init__(self, message: str, flags: list[str]) -> None:
+    def __init__(self, message: str, env_id: str, env_args: Mapping[str, Any]) -> None:
         super().__init__(message)
-        self.flags = flags
+        self.env_id, self.env_args = env_id, env_args
 
 
 def describe(agent: AnyAgent) -> dict[str, Any]:
@@ -63,18 +63,18 @@ def stored_env(description: Mapping[str, Any], env: EnvLike = None, args: Mappin
     if description["env"] is None:
         if env is None:
             message = "this agent's environment was made in Python, so it must be given again, as env="
-            raise EnvNeeded(message, ["--env", "MODULE:FACTORY"])
+            raise EnvNeeded(message, "MODULE:FACTORY", {})
         return EnvRecipe(id=env, args=dict(args or {}))
     recipe = EnvRecipe.from_dict(description["env"])
     if env not in (None, recipe.id):
         return dataclasses.replace(recipe, id=env, args=dict(args or {}))
     if ":" not in recipe.id and not any(name in recipe.id for name in REACH_OUTSIDE):
         return dataclasses.replace(recipe, args={**recipe.args, **(args or {})})
-    if env is None or (recipe.args and not args):
-        flags = [part for name, value in recipe.args.items() for part in ("--env-arg", f"{name}={_as_flag(value)}")]
+    missing = {name: value for name, value in recipe.args.items() if name not in (args or {})}
+    if env is None or missing:
         given = f"EnvRecipe(**{description['env']!r})" if recipe.args else repr(recipe.id)
         message = f"loading runs no code that a file names: if you trust {shlex.quote(recipe.id)}, pass env={given}"
-        raise EnvNeeded(message, ["--env", recipe.id, *flags])
+        raise EnvNeeded(message, recipe.id, missing)
     return dataclasses.replace(recipe, args=dict(args or {}))
 
 
@@ -126,17 +126,6 @@ def _path_as_text(value: Any) -> Any:
     if not hasattr(value, "__fspath__"):
         raise TypeError
     return value.__fspath__()
-
-
-def _as_flag(value: Any) -> str:
-    """The inverse of how `--env-arg` reads a value: JSON, or else plain text."""
-    try:
-        json.loads(value)
-    except json.JSONDecodeError:
-        return str(value)
-    except TypeError:
-        pass
-    return json.dumps(value)
 
 
 def _own_version() -> str:

@@ -1,6 +1,8 @@
 """Evaluates an agent now and then while it trains."""
 
+import contextlib
 from pathlib import Path
+from typing import Any
 
 from rl._settings import Count, checked
 from rl._support import require
@@ -34,8 +36,11 @@ class Evaluator:
         self._episodes: int = checked("episodes", episodes, Count)
         self._env = ensure_vec_env(env, num_envs=min(episodes, agent.env.num_envs) if is_source(env) else None)
         self._owns_env = self._env is not env
-        agent.require_same_spaces(self._env.single_observation_space, self._env.single_action_space)
-        require(videos is None or self._env.render_mode, CANT_RENDER)
+        with contextlib.ExitStack() as on_failure:
+            on_failure.callback(self.close)
+            agent.require_same_spaces(self._env.single_observation_space, self._env.single_action_space)
+            require(videos is None or self._env.render_mode, CANT_RENDER)
+            on_failure.pop_all()
         self.evaluated_steps = agent.steps
 
     @property
@@ -45,11 +50,12 @@ class Evaluator:
     def evaluate(self) -> dict[str, float]:
         """`eval_reward`, `eval_length`, and `eval_success_rate` where the environment reports success."""
         policy, self.evaluated_steps = self._agent.policy, self._agent.steps
-        result = rl_evaluate(self._env, policy, self._episodes, seed=EVALUATION_SEED, deterministic=self._deterministic)
+        options: dict[str, Any] = {"seed": EVALUATION_SEED, "deterministic": self._deterministic}
+        with self._agent.data.collector.stopwatch.measure("logging"):
+            result = rl_evaluate(self._env, policy, self._episodes, **options)
+            if self._videos is not None:
+                rl_record(self._env, policy, 1, Path(self._videos, f"{self.evaluated_steps:010d}.mp4"), **options)
         assert result is not None
-        if self._videos is not None:
-            video = Path(self._videos, f"{self.evaluated_steps:010d}.mp4")
-            rl_record(self._env, policy, 1, video, seed=EVALUATION_SEED, deterministic=self._deterministic)
         names = {"mean_reward": "eval_reward", "mean_length": "eval_length", "success_rate": "eval_success_rate"}
         return {name: result[key] for key, name in names.items() if key in result}
 

@@ -46,11 +46,11 @@ def process_group(device: str) -> Iterator[torch.device]:
 
 def side_by_side(commands: Mapping[str, Sequence[str]]) -> Iterator[tuple[str, int, str]]:
     """Run `rl` commands, one for each core at a time. Yields each one's name, status and output as it ends."""
-    waiting = list(commands)
+    waiting, told = list(commands), set()
     running: dict[str, tuple[subprocess.Popen[bytes], IO[str]]] = {}
     with StopSignals() as signals, contextlib.ExitStack() as stack:
-        while waiting or running:
-            if waiting and len(running) < available_cores():
+        while running or (waiting and not signals.received):
+            if waiting and not signals.received and len(running) < available_cores():
                 name, output = waiting.pop(0), stack.enter_context(tempfile.TemporaryFile("w+"))
                 process = stack.enter_context(
                     subprocess.Popen([sys.executable, "-m", "rl", *commands[name]], stdout=output)
@@ -59,12 +59,13 @@ def side_by_side(commands: Mapping[str, Sequence[str]]) -> Iterator[tuple[str, i
                 running[name] = process, output
                 continue
             time.sleep(0.05)
-            for name, (process, output) in list(running.items()):
-                if process.poll() is not None:
+            for name, (process, printed) in list(running.items()):
+                if (status := process.poll()) is not None:
                     del running[name]
-                    output.seek(0)
-                    yield name, process.returncode, output.read()
-                elif signals.received:
-                    process.send_signal(signal.SIGTERM)
-            if signals.received:
-                waiting.clear()
+                    printed.seek(0)
+                    # A run that is only starting up, or has already saved, just dies of the signal.
+                    was_stopped = signals.received and status in (-signal.SIGTERM, -signal.SIGINT, 128 + signal.SIGINT)
+                    yield name, 0 if was_stopped else status, printed.read()
+                elif signals.received and name not in told:
+                    process.terminate()
+                    told.add(name)

@@ -1,8 +1,10 @@
 """Turns an agent's episodes and metrics into rows of a run's logs."""
 
+import contextlib
 import math
 import time
 import warnings
+import weakref
 from collections import Counter, defaultdict, deque
 from collections.abc import Iterable, Mapping
 from pathlib import Path
@@ -17,7 +19,7 @@ from rl._text import PathLike
 from rl.data.episodes import Episode
 from rl.envs.monitor import EpisodeLog
 from rl.run.algorithms import AnyAgent
-from rl.run.checkpoints import BOOKMARKS
+from rl.run.run_folder import OPEN_LOGGERS, join_run
 
 RECENT_EPISODES = 20
 MOST_LOGGED_ACTIONS = 32
@@ -27,8 +29,8 @@ SATURATED, SATURATED_STEPS = 0.95, 3000
 class Logger:
     """Writes `monitor.csv` and `metrics.csv` in `folder`, or with None, only keeps the latest figures.
 
-    Call `add` after each update, and `write` when a row `is_due`, every `period` steps. Call `flush` before
-    saving the agent: the logs of a loaded agent are then cut back to where it was saved.
+    Call `add` after each update, and `write` when a row `is_due`, every `period` steps. The logs of a loaded
+    agent are cut back to where it was saved. A folder that holds another agent's run is refused.
     """
 
     def __init__(
@@ -41,20 +43,21 @@ class Logger:
         tensorboard: bool = False,
     ) -> None:
         self._agent, self._period = agent, checked("period", period, Count)
+        info_keys = [info_keys] if isinstance(info_keys, str) else info_keys
         self._info_keys = list(dict.fromkeys([*agent.env.metadata.get("info_keys", ()), *info_keys]))
         self._recent: deque[Episode] = deque(maxlen=RECENT_EPISODES)
         self._sums: defaultdict[str, float] = defaultdict(float)
         self._counts: Counter[str] = Counter()
         self._written_steps = self._unsaturated_steps = agent.steps
         self._written_time = time.perf_counter()
-        self._earlier_seconds = sum(agent.data.collector.stopwatch.seconds.values()) - self._written_time
+        self._earlier_seconds = sum(self._seconds.values()) - self._written_time
         self._warned = False
         self._episodes: EpisodeLog | None = None
         self._metrics: CsvLog | None = None
         self._board: Any = None
         self.latest: dict[str, float] = {}
         """The last row."""
-        if folder is not None:
+        if folder is not None and agent.peers.rank == 0:
             self._open(Path(folder), tensorboard)
 
     @property
@@ -63,13 +66,17 @@ class Logger:
 
     def add(self, metrics: Mapping[str, float]) -> None:
         """Take in the episodes of the agent's latest `collect()`, and the metrics of its update."""
+        started, seconds = time.perf_counter(), self._seconds
+        # Every other phase times itself, so a user's own loop needs no stopwatch.
+        seconds["updating"] += self._earlier_seconds + started - sum(seconds.values())
         for episode in self._agent.episodes:
             self._recent.append(episode)
             if self._episodes:
                 self._episodes.write(episode.reward, episode.length, episode.info)
         for name, value in metrics.items():
-            self._sums[name] += value
+            self._sums[name] += float(value)
             self._counts[name] += 1
+        seconds["logging"] += time.perf_counter() - started
 
     def write(self, **extra: float) -> None:
         """Write a row: the means of the metrics since the last one, the recent episodes, and the time's shares."""
@@ -92,23 +99,30 @@ class Logger:
             for name, value in row.items():
                 self._board.add_scalar(name, value, steps)
         self.flush()
+        self._seconds["logging"] += time.perf_counter() - now
 
     def flush(self) -> None:
         if self._episodes and self._metrics:
             self._episodes.flush()
             self._metrics.flush()
-            rows = {"episode_rows": self._episodes.rows, "metric_rows": self._metrics.rows}
-            BOOKMARKS[self._agent] = {"run": None, **BOOKMARKS.get(self._agent, {}), **rows}
+            self._bookmark.update(episode_rows=self._episodes.rows, metric_rows=self._metrics.rows)
 
     def close(self) -> None:
-        self.flush()
-        for log in self._episodes, self._metrics, self._board:
-            if log:
-                log.close()
+        with contextlib.ExitStack() as stack:
+            for log in filter(None, [self._episodes, self._metrics, self._board]):
+                stack.callback(log.close)
+            stack.callback(OPEN_LOGGERS.get(self._agent, weakref.WeakSet()).discard, self)
+            self.flush()
+        self._episodes = self._metrics = self._board = None
+
+    @property
+    def _seconds(self) -> dict[str, float]:
+        seconds: dict[str, float] = self._agent.data.collector.stopwatch.seconds
+        return seconds
 
     def _open(self, folder: Path, tensorboard: bool) -> None:
-        agent, bookmark = self._agent, BOOKMARKS.get(self._agent, {})
-        folder.mkdir(parents=True, exist_ok=True)
+        agent = self._agent
+        self._bookmark = bookmark = join_run(folder, agent)
         if tensorboard:
             import_extra("tensorboard", "tensorboard")
             from torch.utils.tensorboard import SummaryWriter
@@ -118,9 +132,10 @@ class Logger:
             folder / "monitor.csv",
             env_id=getattr(agent.env.source, "id", None),
             info_keys=self._info_keys,
-            keep=bookmark.get("episode_rows"),
+            keep=bookmark["episode_rows"],
         )
-        self._metrics = CsvLog(folder / "metrics.csv", columns=["steps", "seconds"], keep=bookmark.get("metric_rows"))
+        self._metrics = CsvLog(folder / "metrics.csv", columns=["steps", "seconds"], keep=bookmark["metric_rows"])
+        OPEN_LOGGERS.setdefault(agent, weakref.WeakSet()).add(self)
 
     def _episode_means(self) -> dict[str, float]:
         columns: dict[str, list[Any]] = {

@@ -13,6 +13,7 @@ from rl.run.algorithms import AnyAgent
 from rl.run.logs import time_shares
 
 SHOWN = {"episode_reward": "return", "info_score": "score", "success_rate": "success"}
+NVIDIA_SIGNS = "/proc/driver/nvidia/version", "/dev/nvidia0", r"C:\Windows\System32\nvcuda.dll"
 
 
 class ProgressBar:
@@ -52,10 +53,7 @@ class ProgressBar:
 
 
 def warn_of_unusable_gpu() -> None:
-    has_gpu = any(os.path.exists(path) for path in ("/proc/driver/nvidia/version", "/dev/nvidia0", _WINDOWS_DRIVER))
+    has_gpu = any(os.path.exists(path) for path in NVIDIA_SIGNS)
     if has_gpu and os.environ.get("CUDA_VISIBLE_DEVICES") not in ("", "-1") and not torch.cuda.is_available():
         cure = "check the driver with nvidia-smi" if torch.version.cuda else "install a CUDA build of torch"
         warnings.warn(f"an NVIDIA GPU is present, but torch {torch.__version__} can't use it: {cure}", stacklevel=3)
-
-
-_WINDOWS_DRIVER = r"C:\Windows\System32\nvcuda.dll"

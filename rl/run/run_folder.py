@@ -3,7 +3,8 @@
 import contextlib
 import secrets
 import sys
-from collections.abc import Iterator, Mapping
+import weakref
+from collections.abc import Iterator
 from pathlib import Path
 from typing import IO, Any
 
@@ -19,17 +20,24 @@ from rl.run.checkpoint_format import (
     open_checkpoint,
     read_stamped_json,
 )
-from rl.run.checkpoints import BOOKMARKS
 from rl.run.description import describe
 
 RUN_FILE = "run.json"
 SIGNS_OF_A_RUN = RUN_FILE, "monitor.csv", "metrics.csv", CHECKPOINTS, "best", MANIFEST
+NEEDED_KEYS = (
+    *("id", "first_step", "steps", "train", "algo", "custom_class", "custom_networks"),
+    *("env", "config", "seed", "device", "threads", "world_size"),
+)
+
+BOOKMARKS: weakref.WeakKeyDictionary[AnyAgent, dict[str, dict[str, int]]] = weakref.WeakKeyDictionary()
+"""For each agent, the ids of the runs that it trained in, and how many rows their logs had. Saved with the agent."""
+OPEN_LOGGERS: weakref.WeakKeyDictionary[AnyAgent, weakref.WeakSet[Any]] = weakref.WeakKeyDictionary()
 
 
 def read_run(folder: Path) -> dict[str, Any]:
     require((folder / RUN_FILE).is_file(), f"{folder} has no {RUN_FILE}: give the folder of a run")
     run = read_stamped_json(folder / RUN_FILE, "plain-rl run")
-    for key in "id", "steps", "train", "algo", "env", "config", "seed", "device", "threads":
+    for key in NEEDED_KEYS:
         require(key in run, f"{folder / RUN_FILE} has lost its {key!r}: restore it from a copy")
     return run
 
@@ -58,20 +66,32 @@ def locked(folder: Path) -> Iterator[None]:
         yield
 
 
-def start_or_continue(folder: Path, agent: AnyAgent, steps: int, settings: Mapping[str, Any]) -> None:
-    """Write `run.json`. A run that is there goes on only with the agent that last stood in it."""
-    bookmark = BOOKMARKS.get(agent)
-    if bookmark and (folder / RUN_FILE).exists() and read_run(folder)["id"] == bookmark["run"]:
+def join_run(folder: Path, agent: AnyAgent, **plan: Any) -> dict[str, int]:
+    """Start a run in `folder`, or go on with one that this agent trained in. Returns the agent's bookmark there.
+
+    `plan` is what `rl resume` needs beside the agent: the total `steps`, and the `train` options.
+    """
+    bookmarks = BOOKMARKS.setdefault(agent, {})
+    run = read_run(folder) if (folder / RUN_FILE).exists() else {}
+    if is_known := run.get("id") in bookmarks:
         _set_aside_later_checkpoints(folder, agent.steps)
     else:
         require_unused(folder)
-        bookmark = BOOKMARKS[agent] = new_bookmark(secrets.token_hex(8))
-    stamp = {"format": "plain-rl run", "version": FORMAT_VERSION, "id": bookmark["run"]}
-    write_json(folder / RUN_FILE, {**stamp, "steps": steps, **describe(agent), "train": settings})
+        run = {"format": "plain-rl run", "version": FORMAT_VERSION, "id": secrets.token_hex(8)}
+        run |= {"first_step": agent.steps, "steps": None, "train": {}}
+    if plan or not is_known:
+        write_json(folder / RUN_FILE, run | describe(agent) | plan)
+    return bookmarks.setdefault(run["id"], new_bookmark())
 
 
-def new_bookmark(run_id: str) -> dict[str, Any]:
-    return {"run": run_id, "episode_rows": 0, "metric_rows": 0}
+def new_bookmark() -> dict[str, int]:
+    return {"episode_rows": 0, "metric_rows": 0}
+
+
+def flushed_bookmarks(agent: AnyAgent) -> dict[str, dict[str, int]]:
+    for logger in OPEN_LOGGERS.get(agent, ()):
+        logger.flush()
+    return BOOKMARKS.get(agent, {})
 
 
 def _set_aside_later_checkpoints(folder: Path, steps: int) -> None:

@@ -1,7 +1,9 @@
 """Nested state in one safetensors file: the arrays as tensors, and the rest as JSON in its metadata."""
 
 import json
+import math
 import zlib
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +15,8 @@ from safetensors.numpy import save_file
 from rl._files import sync
 from rl._tree import Array
 from rl.errors import UsageError
+
+BLOCK_ELEMENTS = 2**21
 
 
 def write_state(state: Any, path: Path) -> None:
@@ -27,9 +31,25 @@ def write_state(state: Any, path: Path) -> None:
     sync(path)
 
 
-def read_state(path: Path) -> Any:
+def read_state(path: Path, rows: Mapping[str, int] | None = None) -> Any:
+    """`rows` pads the arrays at or under a name with zeros to that length, which saves their owner a copy."""
+
+    def read_array(name: str) -> Array:
+        shape = file.get_slice(name).get_shape()
+        if math.prod(shape) <= BLOCK_ELEMENTS:
+            return np.require(file.get_tensor(name), requirements="W")
+        padded = [count for parent, count in (rows or {}).items() if f"{name}/".startswith(f"{parent}/")]
+        array = np.zeros([max([shape[0], *padded]), *shape[1:]], file.get_slice(name)[:1].dtype)
+        block = max(BLOCK_ELEMENTS // math.prod(shape[1:]), 1)
+        for start in range(0, shape[0], block):
+            part = slice(start, min(start + block, shape[0]))
+            # What has been read stays in memory for as long as its file is open.
+            with safetensors.safe_open(path, framework="numpy") as again:
+                array[part] = again.get_slice(name)[part]
+        return array
+
     with safetensors.safe_open(path, framework="numpy") as file:
-        return _fill(json.loads(file.metadata()["outline"]), file)
+        return _fill(json.loads(file.metadata()["outline"]), read_array)
 
 
 def checksum(path: Path) -> int:
@@ -46,12 +66,13 @@ def _outline(value: Any, name: str, arrays: dict[str, Array]) -> Any:
         if isinstance(value, torch.Tensor):
             kind = "bfloat16" if value.dtype == torch.bfloat16 else "tensor"  # NumPy has no bfloat16
             value = (value.view(torch.int16) if kind == "bfloat16" else value).numpy(force=True)
-        while name in arrays:
+        while name in arrays or name == "__metadata__":
             name += "'"
         arrays[name] = value if value.flags.c_contiguous else value.copy()
         return {kind: name}
     if isinstance(value, dict):
-        return {"dict": [[key, _outline(item, f"{name}/{key}".lstrip("/"), arrays)] for key, item in value.items()]}
+        pairs = [[_outline(part, f"{name}/{key}".lstrip("/"), arrays) for part in (key, value[key])] for key in value]
+        return {"dict": pairs}
     if isinstance(value, list | tuple):
         items = [_outline(item, f"{name}/{index}", arrays) for index, item in enumerate(value)]
         return items if isinstance(value, list) else {"tuple": items}
@@ -62,17 +83,17 @@ def _outline(value: Any, name: str, arrays: dict[str, Array]) -> Any:
     raise UsageError(f"{name} is a {type(value).__name__}, which can't be saved: use tensors, arrays, numbers or text")
 
 
-def _fill(outline: Any, file: Any) -> Any:
+def _fill(outline: Any, read_array: Callable[[str], Array]) -> Any:
     if isinstance(outline, list):
-        return [_fill(item, file) for item in outline]
+        return [_fill(item, read_array) for item in outline]
     if not isinstance(outline, dict):
         return outline
     ((kind, content),) = outline.items()
     if kind == "dict":
-        return {key: _fill(item, file) for key, item in content}
+        return dict(_fill(content, read_array))
     if kind == "tuple":
-        return tuple(_fill(content, file))
-    array = np.require(file.get_tensor(content), requirements="W")
+        return tuple(_fill(content, read_array))
+    array = read_array(content)
     if kind == "array":
         return array
     return torch.from_numpy(array).view(torch.bfloat16) if kind == "bfloat16" else torch.from_numpy(array)

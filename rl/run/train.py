@@ -2,25 +2,26 @@
 
 import contextlib
 import signal
-import time
+import warnings
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from rl._settings import Count, Positive, Settings, checked
+from rl._settings import Count, LinearSchedule, Positive, Settings, checked
 from rl._support import import_extra, require
 from rl._text import PathLike
-from rl.algos.off_policy import OffPolicyAgent
 from rl.envs.ensure import EnvLike
 from rl.envs.vector import Lease
-from rl.errors import EnvError
+from rl.errors import DivergenceError, EnvError
 from rl.run.algorithms import AnyAgent
 from rl.run.background import BackgroundLearner
+from rl.run.checkpoint_format import CHECKPOINTS, numbered_checkpoints
 from rl.run.checkpoints import Checkpointer
 from rl.run.evaluator import Evaluator
+from rl.run.live import EpisodeStepper
 from rl.run.logs import Logger
 from rl.run.progress import ProgressBar, warn_of_unusable_gpu
-from rl.run.run_folder import locked, start_or_continue
+from rl.run.run_folder import join_run, locked
 from rl.run.signals import StopSignals
 
 
@@ -57,6 +58,17 @@ class TrainConfig(Settings):
     progress: bool = True
     """Show a progress bar and a summary on stderr."""
 
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        require(self.eval_period or not self.needs_evaluation, "video and target_return need an eval_period")
+        require(not {"r", "l", "t"} & {*self.info_keys}, "an info key r, l or t is also a column of the log: rename it")
+        if self.tensorboard:
+            import_extra("tensorboard", "tensorboard")
+
+    @property
+    def needs_evaluation(self) -> bool:
+        return self.video or self.target_return is not None
+
 
 def train(
     agent: AnyAgent, steps: int, out: PathLike | None = None, *, eval_env: EnvLike = None, **options: Any
@@ -78,6 +90,16 @@ def train(
     return loop.logger.latest
 
 
+def _warn_of_spent_lr(agent: AnyAgent, steps: int) -> None:
+    lr = agent.config.lr
+    if isinstance(lr, LinearSchedule) and lr.end == 0 and steps > 1.05 * lr.steps and agent.peers.rank == 0:
+        warnings.warn(
+            f"lr is 0 from step {lr.steps:,} on, so the rest of the {steps:,} steps teach nothing: "
+            f"give a longer schedule, as in --lr {lr.start:g}:0:{steps}",
+            stacklevel=4,
+        )
+
+
 class _Loop:
     def __init__(
         self,
@@ -89,31 +111,26 @@ class _Loop:
         stack: contextlib.ExitStack,
     ) -> None:
         self.agent, self.steps, self.config = agent, steps, config
-        self.stopwatch = agent.data.collector.stopwatch
-        is_first, is_live = agent.peers.rank == 0, agent.data.collector.is_live
-        # An on-policy update in the foreground has just stalled the episode, or else it came after one.
-        self.waits_for_episodes = is_live and (config.background or isinstance(agent, OffPolicyAgent))
-        if self.waits_for_episodes and agent.env.num_envs > 1:
-            period = getattr(agent.config, "update_period", None) or getattr(agent.config, "rollout_length", None)
-            require(
-                not period, "several live environments pause together only if update_period or rollout_length is None"
-            )
+        is_first = agent.peers.rank == 0
+        # Ranks wait for each other at every update, so they can't wait for their own episodes too.
+        self.waits_for_episodes = agent.data.collector.is_live and agent.peers.size == 1
+        has_period = getattr(agent.config, "update_period", None) or getattr(agent.config, "rollout_length", None)
+        require(
+            not (self.waits_for_episodes and has_period and agent.env.num_envs > 1),
+            "several live environments pause together only if update_period or rollout_length is None",
+        )
+        self.learner: Any = EpisodeStepper(agent) if self.waits_for_episodes and has_period else agent
         require(out or not (config.tensorboard or config.video), "tensorboard and video need a folder: pass out")
         require(not config.background or agent.peers.size == 1, "ranks must update together: turn off background")
-        if config.tensorboard:
-            import_extra("tensorboard", "tensorboard")
         warn_of_unusable_gpu()
+        _warn_of_spent_lr(agent, steps)
         self.evaluator = self._make_evaluator(eval_env, out, stack)
         if out and is_first:
             stack.enter_context(locked(out))
-            start_or_continue(out, agent, steps, config.to_dict())
+            join_run(out, agent, steps=steps, train=config.to_dict())
         agent.peers.barrier()
         self.logger = Logger(
-            agent,
-            out if is_first else None,
-            period=config.log_period,
-            info_keys=config.info_keys,
-            tensorboard=config.tensorboard,
+            agent, out, period=config.log_period, info_keys=config.info_keys, tensorboard=config.tensorboard
         )
         stack.callback(self.logger.close)
         self.checkpointer = out and Checkpointer(
@@ -127,34 +144,38 @@ class _Loop:
         self.bar = (
             stack.enter_context(contextlib.closing(ProgressBar(agent, steps))) if config.progress and is_first else None
         )
-        self.background: BackgroundLearner | None = None
-        self.reached_target = False
+        self.needs_first_checkpoint = out and not numbered_checkpoints(out / CHECKPOINTS)
+        self.is_collecting = self.reached_target = False
 
     def run(self, signals: StopSignals) -> bool:
         """Train, and save at the end. Returns whether a signal stopped it."""
         agent = self.agent
-        if agent.steps == 0:
+        if self.needs_first_checkpoint:
             self._save()
         try:
             with contextlib.ExitStack() as stack:
                 if self.config.background:
-                    self.background = stack.enter_context(BackgroundLearner(agent, max_lag=self.config.max_lag))
+                    self.learner = stack.enter_context(BackgroundLearner(agent, max_lag=self.config.max_lag))
                 while not (stopped := agent.peers.any(signals.received is not None)) and not self._is_finished():
                     self._step()
-        except EnvError:
-            if agent.peers.size == 1:
-                agent.env.claim(Lease.new_token())  # the episodes under way can't go on
-                self.logger.add({})
-                self._save()
+        except Exception as error:
+            if (self.is_collecting or isinstance(error, EnvError)) and not isinstance(error, DivergenceError):
+                self._save_what_was_learned()
             raise
-        with self.stopwatch.measure("logging"):
-            if not stopped and self.evaluator and self.evaluator.evaluated_steps < agent.steps:
-                self._evaluate(self.evaluator)
-            self.logger.write()
-            self._save()
+        self.logger.write()
+        self._save()
         if self.bar:
             self.bar.show(self.logger.latest)
         return stopped
+
+    def _save_what_was_learned(self) -> None:
+        """After an environment failed. Other ranks may be anywhere, so they keep to their last checkpoint."""
+        agent = self.agent
+        if self.checkpointer and agent.steps > self.checkpointer.saved_steps and agent.peers.size == 1:
+            if self.is_collecting:
+                agent.env.claim(Lease.new_token())  # the episodes under way can't go on
+            self.logger.add({})
+            self._save()
 
     def _is_finished(self) -> bool:
         return self.reached_target or (self.agent.steps >= self.steps and self._may_pause())
@@ -163,23 +184,19 @@ class _Loop:
         return not self.waits_for_episodes or self.agent.between_episodes
 
     def _step(self) -> None:
-        learner = self.background or self.agent
-        learner.collect()
-        started = time.perf_counter()
-        metrics = learner.update()
-        updated = time.perf_counter()
-        self.stopwatch.seconds["updating"] += updated - started
-        self.logger.add(metrics)
+        self.is_collecting = True
+        self.learner.collect()
+        self.is_collecting = False
+        self.logger.add(self.learner.update())
         self.agent.episodes.clear()
         if self._may_pause():
             self._do_what_is_due()
         if self.bar:
             self.bar.show(self.logger.latest)
-        self.stopwatch.seconds["logging"] += time.perf_counter() - updated
 
     def _do_what_is_due(self) -> None:
-        paused = self.background.paused if self.background else contextlib.nullcontext
-        if self.evaluator and self.evaluator.is_due:
+        paused = self.learner.paused if self.config.background else contextlib.nullcontext
+        if self.evaluator and (self.evaluator.is_due or self._is_finished()):
             with paused():
                 self._evaluate(self.evaluator)
         elif self.logger.is_due:
@@ -201,18 +218,18 @@ class _Loop:
 
     def _save(self) -> None:
         if self.checkpointer:
-            self.logger.flush()
             self.checkpointer.save()
 
     def _make_evaluator(self, env: EnvLike, out: Path | None, stack: contextlib.ExitStack) -> Evaluator | None:
         agent, config = self.agent, self.config
-        is_wanted = config.video or config.target_return is not None
-        require(config.eval_period or not (is_wanted or env), "video, target_return and eval_env need an eval_period")
+        require(config.eval_period or env is None, "eval_env needs an eval_period")
         if env is None and agent.data.collector.is_live:
-            env = agent.env if is_wanted else None  # a game has only one
+            env = agent.env if config.needs_evaluation else None  # a game has only one
         elif env is None:
             env = agent.env.source
-        require(env is not None or not is_wanted, "video and target_return need evaluation: pass eval_env")
+        require(
+            env is not None or not config.needs_evaluation, "video and target_return need evaluation: pass eval_env"
+        )
         if env is None or config.eval_period is None:
             return None
         evaluator = Evaluator(
