@@ -2,6 +2,7 @@
 
 import codecs
 import os
+import re
 import tomllib
 from pathlib import Path
 from typing import Any
@@ -28,7 +29,11 @@ def read_text(path: PathLike) -> str:
 
 
 def read_toml(path: PathLike) -> dict[str, Any]:
+    text = read_text(path)
     try:
-        return tomllib.loads(read_text(path))
+        return tomllib.loads(text)
     except tomllib.TOMLDecodeError as error:
-        raise UsageError(f"{path} is not valid TOML: {error}") from error
+        # Escaped, since the cause is often a no-break space or a curly quote from a web page.
+        number = re.search(r"at line (\d+)", str(error))
+        line = text.split("\n")[int(number[1]) - 1] if number else None
+        raise UsageError(f"{path} is not valid TOML: {error}" + (f" in {line[:80]!a}" if line else "")) from error

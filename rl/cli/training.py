@@ -50,7 +50,7 @@ def add_commands(commands: Any) -> None:
     seeds.add_argument("--seed", type=arguments.whole_number, help="(default: 0)")
     seeds.add_argument("--seeds", type=arguments.whole_number, nargs="+", help="one run for each, side by side")
     parser.add_argument("--out", type=Path, metavar="DIR", help="the run's folder (default: a new one in runs/)")
-    parser.add_argument("--config", type=Path, metavar="FILE.toml", help="settings; flags come before them")
+    parser.add_argument("--config", type=Path, metavar="FILE.toml", help="settings, which flags override")
     parser.add_argument("--device", help="cpu, cuda, mps or auto (the default)")
     parser.add_argument("--threads", type=arguments.count, help="torch's threads (default: what suits the agent)")
     arguments.add_env_args(parser)
@@ -69,7 +69,10 @@ def add_commands(commands: Any) -> None:
 def train(args: argparse.Namespace) -> int:
     if args.help:
         return _print_help(args)
-    require(args.algo and args.env, "give an algorithm and an environment, as in: rl train ppo CartPole-v1")
+    require(
+        args.argv[1:3] == [args.algo, args.env],
+        "give an algorithm and an environment, and then any flags, as in: rl train ppo CartPole-v1",
+    )
     algo = algorithm(args.algo)
     if algo is SAC and _has_discrete_actions(args):
         algo = DiscreteSAC

@@ -37,7 +37,7 @@ def read_state(path: Path, rows: Mapping[str, int] | None = None) -> Any:
     def read_array(name: str) -> Array:
         shape = file.get_slice(name).get_shape()
         if math.prod(shape) <= BLOCK_ELEMENTS:
-            return np.require(file.get_tensor(name), requirements="W")
+            return np.array(file.get_tensor(name))
         padded = [count for parent, count in (rows or {}).items() if f"{name}/".startswith(f"{parent}/")]
         array = np.zeros([max([shape[0], *padded]), *shape[1:]], file.get_slice(name)[:1].dtype)
         block = max(BLOCK_ELEMENTS // math.prod(shape[1:]), 1)

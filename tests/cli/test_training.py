@@ -74,7 +74,7 @@ eval_period = "none"
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "cp1252"])
-def test_flags_come_before_the_file_which_comes_before_the_preset(command, encoding):
+def test_flags_override_the_file_which_overrides_the_preset(command, encoding):
     Path("my.toml").write_text(CONFIG, encoding=encoding, newline="\r\n")
     flags = "--hidden", 3, 2, "--log-std=-1", "--norm-obs", "--no-norm-advantages", "--time_limit", 6
     command(*CARTPOLE, "--config", "my.toml", *flags, "--out", "run")
@@ -97,11 +97,12 @@ def test_flags_come_before_the_file_which_comes_before_the_preset(command, encod
         ("[env]\nid = 'os:getcwd'", "can't name the environment"),
         ("env = 'CartPole-v1'", "must be tables"),
         ("gamma = 0,9", "line 1"),
+        ("seed = 1\ngamma =\xa00.9", "'gamma =\\xa00.9'"),
         ("steps = 0", "steps must be"),
     ],
 )
 def test_a_bad_config_file_is_named(mistake, text, words):
-    Path("my.toml").write_text(text)
+    Path("my.toml").write_text(text, encoding="utf-8")
     line = mistake(*CARTPOLE, "--config", "my.toml")
     assert "my.toml" in line and words in line
 
@@ -112,6 +113,7 @@ def test_a_bad_config_file_is_named(mistake, text, words):
         ("", "COMMAND"),
         ("trian", "'train'"),
         ("train ppo", "rl train ppo CartPole-v1"),
+        ("train --lr 1e-3 ppo CartPole-v1", "and then any flags"),
         ("train pop CartPole-v1", "did you mean 'ppo'"),
         ("train ppo Cartpole-v1", "did you mean 'CartPole-v1'"),
         ("train ppo no_such_module:make", "can't import"),
