@@ -21,6 +21,8 @@ import rl
 import rl.envs.screen
 from examples.boss_fight.script import PROFILE, scripted_action
 from examples.boss_fight.stage import running_host, virtual_desktop
+from rl.algos.ppo import PPO
+from rl.run import tune_process
 
 
 def summarise(last_infos, rewards, lengths):
@@ -47,8 +49,7 @@ def play(env, choose, episodes):
 
 
 def train_and_play(env, steps, episodes, seed, run):
-    from rl.algos.ppo import PPO
-
+    tune_process(1)  # the game needs the other core
     agent = PPO(env, rl.preset("ppo", "ScreenGame-v0"), seed=seed)
     began = time.perf_counter()
     rl.train(agent, steps, out=run)

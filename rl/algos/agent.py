@@ -88,7 +88,7 @@ class Agent(Generic[ConfigT, PolicyT]):
         self._records: defaultdict[str, list[Tensor]] = defaultdict(list)
         self.env = ensure_vec_env(env, num_envs=config.num_envs, workers=config.workers)
         try:
-            self.check_spaces(self.env.single_observation_space, self.env.single_action_space)
+            self._check_spaces(self.env.single_observation_space, self.env.single_action_space)
             with torch.random.fork_rng(devices=[]):  # modules draw their first weights from the global generator
                 torch.default_generator.manual_seed(weight_seed)
                 architecture = Architecture(
@@ -118,7 +118,7 @@ class Agent(Generic[ConfigT, PolicyT]):
 
     def collect(self) -> int:
         """Act in the environments until it is time for an update. Returns the number of transitions."""
-        return self.data.collect() * self.peers.size
+        raise NotImplementedError
 
     def update(self) -> dict[str, float]:
         """Learn from what has been collected. Returns the metrics."""
@@ -180,11 +180,11 @@ class Agent(Generic[ConfigT, PolicyT]):
         """Go on in another environment with the same spaces. The old one is closed if the agent made it."""
         copies = {"num_envs": self.env.num_envs, "workers": self.config.workers} if is_source(env) else {}
         new = ensure_vec_env(env, **copies)  # type: ignore[arg-type]
-        self.require_same_spaces(new.single_observation_space, new.single_action_space)
+        self._require_same_spaces(new.single_observation_space, new.single_action_space)
         old_env, old_data, self.env = self.env, self.data, new
         try:
             data = self.make_data(self._data_seed + old_data.steps + 1)
-            data.take_over(old_data, keep_buffer)
+            data._take_over(old_data, keep_buffer)
         except BaseException:
             self.env = old_env
             raise
@@ -227,7 +227,7 @@ class Agent(Generic[ConfigT, PolicyT]):
                 setattr(self, name, saved)
 
     @classmethod
-    def check_spaces(cls, observation_space: Space, action_space: Space) -> None:
+    def _check_spaces(cls, observation_space: Space, action_space: Space) -> None:
         """Refuse spaces that this algorithm can't learn in."""
         space_tree(observation_space)
         require_action_space(action_space)
@@ -240,7 +240,7 @@ class Agent(Generic[ConfigT, PolicyT]):
             f"but the environment's are {action_space}: use {others}",
         )
 
-    def require_same_spaces(self, observation_space: Space, action_space: Space) -> None:
+    def _require_same_spaces(self, observation_space: Space, action_space: Space) -> None:
         """Refuse spaces other than the policy's."""
         require(
             space_tree(observation_space) == space_tree(self.policy.observation_space)

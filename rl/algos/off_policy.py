@@ -65,8 +65,8 @@ class OffPolicyAgent(Agent[ConfigT, PolicyT]):
     _learned_until = 0
 
     @classmethod
-    def check_spaces(cls, observation_space: Space, action_space: Space) -> None:
-        super().check_spaces(observation_space, action_space)
+    def _check_spaces(cls, observation_space: Space, action_space: Space) -> None:
+        super()._check_spaces(observation_space, action_space)
         require(
             not isinstance(action_space, spaces.Box) or is_bounded(action_space).all(),
             f"{cls.__name__} needs bounded actions, not {action_space}: give the Box finite limits, or use ppo",
@@ -98,6 +98,9 @@ class OffPolicyAgent(Agent[ConfigT, PolicyT]):
             hindsight_share=config.hindsight_share,
             use_action_masks=config.use_action_masks,
         )
+
+    def collect(self) -> int:
+        return self.data.step_until_update() * self.peers.size
 
     def explore(self, features: Tree) -> Tensor:
         """The actions to collect with, in the network's units."""
@@ -131,7 +134,7 @@ class OffPolicyAgent(Agent[ConfigT, PolicyT]):
         if policy.normalizer.enabled:
             for obs in self.data.new_observations():
                 policy.normalizer.update(obs, self.peers)
-        for _ in range(self.gradient_steps_due()):
+        for _ in range(self._gradient_steps_due()):
             batch = self.data.sample(config.batch_size, priority_beta=self.current(config.priority_beta))
             batch["obs"], batch["next_obs"] = (policy.normalizer(batch["obs"]), policy.normalizer(batch["next_obs"]))
             batch["action"] = policy.actions.from_env(batch["action"])
@@ -140,7 +143,7 @@ class OffPolicyAgent(Agent[ConfigT, PolicyT]):
             self.updates += 1
             yield batch
 
-    def gradient_steps_due(self) -> int:
+    def _gradient_steps_due(self) -> int:
         """How many gradient steps this update takes. The transitions so far then count as learned from."""
         new = self.data.steps - max(self._learned_until, self.data.learning_starts)
         self._learned_until = self.data.steps

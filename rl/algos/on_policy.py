@@ -88,6 +88,9 @@ class OnPolicyAgent(Agent[ConfigT, ActorCritic]):
             peers=self.peers,
         )
 
+    def collect(self) -> int:
+        return self.data.rollout() * self.peers.size
+
     def act(self, obs: Tree, state: Tensor | None = None, action_mask: Tensor | None = None) -> Batch:
         """The data manager's `act_fn`."""
         return self.acting_policy.act(obs, state, action_mask, self.generator)

@@ -14,6 +14,8 @@ MAX_TRAIL_BYTES = 8_000_000  # beyond this an episode is not replayed, so that e
 
 @dataclass(frozen=True)
 class Episode:
+    """A finished episode."""
+
     reward: float
     """The raw return, before any clipping or normalisation."""
     length: int

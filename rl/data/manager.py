@@ -40,24 +40,27 @@ class DataManager:
         raise NotImplementedError
 
     def absorb(self, item: Any) -> None:
+        """Store what `experience` yielded, for learning."""
         raise NotImplementedError
 
-    def collect(self) -> int:
+    def _collect(self) -> int:
         before, self.collector.episodes = self.steps, []
         for item in self.experience():
             if item is not None:
                 self.absorb(item)
         return self.steps - before
 
-    def take_over(self, old: Self, keep_buffer: bool) -> None:
+    def _take_over(self, old: Self, keep_buffer: bool) -> None:
         """Go on from the manager of the agent's previous environment."""
         self.steps = self.collector.steps = old.steps
         self.collector.stopwatch.seconds.update(old.collector.stopwatch.seconds)
 
     def state_dict(self) -> dict[str, Any]:
+        """All that an exact resume needs, the environments' latest episodes included."""
         return {"steps": self.steps, "collector": self.collector.state_dict()}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
+        """Take over a `state_dict`, and bring the environments to where they were."""
         saved = len(state["collector"]["running"])
         require(
             saved == self.nenv, f"this state is of {saved} environments, not {self.nenv}: load it, then use set_env"

@@ -83,7 +83,7 @@ class ReplayBufferDataManager(DataManager):
 
     def step_until_update(self) -> int:
         """Take `update_period` steps, and at first go on until `learning_starts`. Returns the transitions taken."""
-        return self.collect()
+        return self._collect()
 
     def sample(self, batch_size: int, *, priority_beta: float = 1.0) -> Batch:
         """Tensors `obs`, `action`, `reward`, `next_obs`, `terminated` (0.0 or 1.0) and the extras."""
@@ -136,8 +136,8 @@ class ReplayBufferDataManager(DataManager):
         lanes = np.array(item.lanes)
         self.buffer.ring.add(lanes, *(values if len(lanes) == self.nenv else take(values, lanes)))
 
-    def take_over(self, old: Self, keep_buffer: bool) -> None:
-        super().take_over(old, keep_buffer)
+    def _take_over(self, old: Self, keep_buffer: bool) -> None:
+        super()._take_over(old, keep_buffer)
         if keep_buffer:
             require(
                 (old.nenv, old.buffer.obs_history_len) == (self.nenv, self.buffer.obs_history_len),

@@ -81,9 +81,11 @@ class BatchedReplayBuffer:
         return _sample(self.ring, batch_size, rng, None)
 
     def state_dict(self) -> dict[str, Any]:
+        """The stored transitions. The arrays are the buffer's own, not copies."""
         return self.ring.state_dict()
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
+        """Take over the `state_dict` of a buffer of the same sizes."""
         self.ring.load_state_dict(state)
 
 

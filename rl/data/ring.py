@@ -11,6 +11,7 @@ from rl._tree import Array, Batch, Tree, leaves, put, take, tree_map, zeros_like
 
 BOOKKEEPING_BYTES = 16  # the reward, the flag, and the row's episode and age
 STACK_HINT = "obs_history_len needs observations that are stacks of that many frames, oldest first"
+NO_STACK = "if a wrapper above the stack skips steps, give that wrapper the attribute stack_size = None"
 
 
 class Ring:
@@ -55,7 +56,7 @@ class Ring:
         require(fields.keys() == self.fields.keys(), "every transition in a buffer must have the same keys")
         if self.history > 1:
             slides = tree_map(lambda old, new: np.array_equal(old[:, 1:], new[:, :-1]), obs, next_obs)
-            require(all(leaves(slides)), f"{STACK_HINT}, but next_obs is not obs moved on by one frame")
+            require(all(leaves(slides)), f"{STACK_HINT}, but next_obs is not obs moved on by one frame: {NO_STACK}")
         counts = self.counts[lanes]
         rows: Array = counts % self.length * self.lanes + lanes
         for index in (first | (self.open_episodes[lanes] < 0)).nonzero()[0]:

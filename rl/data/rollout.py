@@ -77,7 +77,7 @@ class RolloutDataManager(DataManager):
 
     def rollout(self) -> int:
         """Collect a rollout and compute its advantages. Returns the number of transitions."""
-        return self.collect()
+        return self._collect()
 
     def sampler(self) -> Iterator[Batch]:
         """Shuffled batches that cover each transition of the rollout once."""
@@ -123,8 +123,8 @@ class RolloutDataManager(DataManager):
             self._track_returns()
         self.compute_advantages()
 
-    def take_over(self, old: Self, keep_buffer: bool) -> None:
-        super().take_over(old, keep_buffer)
+    def _take_over(self, old: Self, keep_buffer: bool) -> None:
+        super()._take_over(old, keep_buffer)
         self.return_norm = old.return_norm  # the critic has learned values on this scale
 
     def state_dict(self) -> dict[str, Any]:

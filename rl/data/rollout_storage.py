@@ -94,7 +94,7 @@ class RolloutStorage:
                 self._batch[key] = self._batch[key].bool()
         return self._batch
 
-    def last_steps(self) -> Tensor:
+    def _last_steps(self) -> Tensor:
         """Which rows of `batch` end an episode, or their environment's part of the rollout."""
         last: Tensor = self.batch["terminated"] | self.batch["truncated"]
         last[[end - 1 for end in np.cumsum(self.lengths).tolist() if end]] = True
@@ -102,7 +102,7 @@ class RolloutStorage:
 
     def compute_advantages(self, gamma: float, lambda_: float, *, reward: Tensor | None = None) -> None:
         """Add `advantage` and `value_target` to `batch`, for its own rewards unless others are given."""
-        batch, last = self.batch, self.last_steps()
+        batch, last = self.batch, self._last_steps()
         for key in NUMBERS:
             require(key in batch and batch[key].numel() == len(self), f"a rollout needs one {key!r} for each step")
             batch[key] = batch[key].reshape(-1).float()
@@ -123,7 +123,7 @@ class RolloutStorage:
         batch = {key: value for key, value in self.batch.items() if key not in BOOKKEEPING}
         order = torch.randperm(len(self) // sequence_length, generator=generator)
         if sequence_length > 1:
-            batch["restart"] = self.last_steps().roll(1)
+            batch["restart"] = self._last_steps().roll(1)
             batch["restart"][::sequence_length] = True
             order = (order[:, None] * sequence_length + torch.arange(sequence_length)).flatten()
             order = torch.cat([order, torch.arange(len(order), len(self))])

@@ -10,8 +10,6 @@ import gymnasium as gym
 
 from rl._support import require
 
-__all__ = ["Clock", "FixedRate"]
-
 # Every sleep ends a little late. Only beyond this share of a period is that a missed deadline.
 _OVERSLEEP = 0.2
 

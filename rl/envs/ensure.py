@@ -48,7 +48,7 @@ def ensure_vec_env(
         parts *= num_envs or 1
     if workers:
         require(all(map(is_source, parts)), "workers make their own environments: pass an id or factories")
-        factories = [part.bound() if isinstance(part, EnvRecipe) else part for part in parts]
+        factories = [part._bound() if isinstance(part, EnvRecipe) else part for part in parts]
         result: VecEnv = WorkerVecEnv(factories, workers, start_method, checked("timeout", timeout, Positive))
     else:
         result = _in_this_process(parts)

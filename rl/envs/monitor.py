@@ -53,6 +53,7 @@ class EpisodeLog:
 
     @property
     def rows(self) -> int:
+        """How many episodes the log holds."""
         return self._log.rows
 
     def write(self, reward: float, length: int, info: Mapping[str, Any]) -> dict[str, Any]:
@@ -66,9 +67,11 @@ class EpisodeLog:
         return row
 
     def flush(self) -> None:
+        """Hand every row to the operating system."""
         self._log.flush()
 
     def close(self) -> None:
+        """Flush, and close the file."""
         self._log.close()
 
 

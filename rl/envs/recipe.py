@@ -62,7 +62,7 @@ class EnvRecipe(Settings):
             env.close()
             raise UsageError(f"the preprocessing settings don't fit {self.id}: {error}") from error
 
-    def bound(self) -> Callable[[], gym.Env[Any, Any]]:
+    def _bound(self) -> Callable[[], gym.Env[Any, Any]]:
         """A factory that also works in a spawned process, which has lost the ids registered in this one."""
         spec = None if ":" in self.id else _find_spec(self.id)
 

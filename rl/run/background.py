@@ -92,7 +92,7 @@ class BackgroundLearner:
         self._raise_any_crash()
         if isinstance(self._agent, OffPolicyAgent):
             self._absorb_steps()
-            self._agent.gradient_steps_due()  # forgives the steps that are owed
+            self._agent._gradient_steps_due()  # forgives the steps that are owed
 
     def __enter__(self) -> Self:
         return self

@@ -79,7 +79,7 @@ def restore(
     agent = algo(env, config, seed=manifest["seed"], device=device, networks=networks, distributed=distributed)
     with contextlib.ExitStack() as on_failure:
         on_failure.callback(agent.close)
-        agent.require_same_spaces(
+        agent._require_same_spaces(
             space_from_json(manifest["observation_space"]), space_from_json(manifest["action_space"])
         )
         ranks = len(manifest["files"]) - 1
@@ -149,11 +149,13 @@ class Checkpointer:
 
     @property
     def is_due(self) -> bool:
+        """Whether it is time to `save`."""
         by_steps = self._period is not None and self._agent.steps // self._period > self.saved_steps // self._period
         by_time = self._seconds is not None and time.monotonic() - self._saved_time >= self._seconds
         return self._agent.peers.any(by_steps or by_time)
 
     def save(self) -> None:
+        """Write a checkpoint, and delete the oldest beyond `keep`."""
         agent, folder = self._agent, self._folder / CHECKPOINTS
         with agent.data.collector.stopwatch.measure("logging"):
             if agent.peers.rank == 0:

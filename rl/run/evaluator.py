@@ -38,13 +38,14 @@ class Evaluator:
         self._owns_env = self._env is not env
         with contextlib.ExitStack() as on_failure:
             on_failure.callback(self.close)
-            agent.require_same_spaces(self._env.single_observation_space, self._env.single_action_space)
+            agent._require_same_spaces(self._env.single_observation_space, self._env.single_action_space)
             require(videos is None or self._env.render_mode, CANT_RENDER)
             on_failure.pop_all()
         self.evaluated_steps = agent.steps
 
     @property
     def is_due(self) -> bool:
+        """Whether it is time to `evaluate`."""
         return bool(self._agent.steps // self._period > self.evaluated_steps // self._period)
 
     def evaluate(self) -> dict[str, float]:
@@ -60,5 +61,6 @@ class Evaluator:
         return {name: result[key] for key, name in names.items() if key in result}
 
     def close(self) -> None:
+        """Close the environments that it made."""
         if self._owns_env:
             self._env.close()

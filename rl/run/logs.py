@@ -62,6 +62,7 @@ class Logger:
 
     @property
     def is_due(self) -> bool:
+        """Whether it is time to `write`."""
         return bool(self._agent.steps // self._period > self._written_steps // self._period)
 
     def add(self, metrics: Mapping[str, float]) -> None:
@@ -102,12 +103,14 @@ class Logger:
         self._seconds["logging"] += time.perf_counter() - now
 
     def flush(self) -> None:
+        """Hand every row to the operating system."""
         if self._episodes and self._metrics:
             self._episodes.flush()
             self._metrics.flush()
             self._bookmark.update(episode_rows=self._episodes.rows, metric_rows=self._metrics.rows)
 
     def close(self) -> None:
+        """Flush, and close the files."""
         with contextlib.ExitStack() as stack:
             for log in filter(None, [self._episodes, self._metrics, self._board]):
                 stack.callback(log.close)

@@ -46,6 +46,7 @@ class ProgressBar:
         self._bar.update(steps - self._bar.n)
 
     def close(self) -> None:
+        """End the bar, and print where the time went."""
         self._bar.close()
         shares = ", ".join(f"{phase} {share:.0%}" for phase, share in time_shares(self._agent).items())
         steps, seconds = self._agent.steps - self._first_steps, time.monotonic() - self._started

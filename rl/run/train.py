@@ -27,6 +27,8 @@ from rl.run.signals import StopSignals
 
 @dataclass(frozen=True, kw_only=True)
 class TrainConfig(Settings):
+    """The options of `rl.train`, which are also flags and the keys of a config file's [train] table."""
+
     log_period: Count = 1000
     """Steps between rows of metrics.csv."""
     info_keys: tuple[str, ...] = ()
@@ -60,13 +62,13 @@ class TrainConfig(Settings):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        require(self.eval_period or not self.needs_evaluation, "video and target_return need an eval_period")
+        require(self.eval_period or not self._needs_evaluation, "video and target_return need an eval_period")
         require(not {"r", "l", "t"} & {*self.info_keys}, "an info key r, l or t is also a column of the log: rename it")
         if self.tensorboard:
             import_extra("tensorboard", "tensorboard")
 
     @property
-    def needs_evaluation(self) -> bool:
+    def _needs_evaluation(self) -> bool:
         return self.video or self.target_return is not None
 
 
@@ -224,11 +226,11 @@ class _Loop:
         agent, config = self.agent, self.config
         require(config.eval_period or env is None, "eval_env needs an eval_period")
         if env is None and agent.data.collector.is_live:
-            env = agent.env if config.needs_evaluation else None  # a game has only one
+            env = agent.env if config._needs_evaluation else None  # a game has only one
         elif env is None:
             env = agent.env.source
         require(
-            env is not None or not config.needs_evaluation, "video and target_return need evaluation: pass eval_env"
+            env is not None or not config._needs_evaluation, "video and target_return need evaluation: pass eval_env"
         )
         if env is None or config.eval_period is None:
             return None

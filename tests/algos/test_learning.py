@@ -78,7 +78,7 @@ def test_masks_are_obeyed_in_training_and_evaluation(algo):
 def test_a_dot_is_found_in_a_picture(algo, nested, changes):
     env = partial(toys.FindTheDot, nested)
     agent = quick_agent(algo, env, image_features=16, hidden=(32,), lr=3e-3, **changes)
-    learn(agent, 4000 if nested else 800)
+    learn(agent, 2000 if nested else 1200)
     assert score(env, agent) > 0.9
 
 

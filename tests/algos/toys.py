@@ -115,9 +115,9 @@ class PickALegalOne(gym.Env):
 
 
 class FindTheDot(gym.Env):
-    """Say which half of a 12x12 picture the dot is in. With `nested`, a flag beside it may flip the answer."""
+    """Say which half of a 12x12 picture the dot is in. With `nested`, repeat a flag beside it too."""
 
-    action_space = spaces.Discrete(2)
+    action_space = spaces.Discrete(4)
 
     def __init__(self, nested=False):
         self.nested = nested
@@ -127,11 +127,11 @@ class FindTheDot(gym.Env):
 
     def reset(self, *, seed=None, options=None):
         super().reset(seed=seed)
-        row, column, flip = self.np_random.integers([6, 6, 1 + self.nested])
+        row, column, flag = self.np_random.integers([6, 6, 1 + self.nested])
         picture = np.zeros((12, 12, 3), np.uint8)
         picture[2 * row : 2 * row + 2, 2 * column : 2 * column + 2] = 255
-        self.answer = int(column >= 3) ^ flip
-        self.obs = {"picture": picture, "rules": (flip,)} if self.nested else picture
+        self.answer = int(column >= 3) + 2 * flag
+        self.obs = {"picture": picture, "rules": (flag,)} if self.nested else picture
         return self.obs, {}
 
     def step(self, action):

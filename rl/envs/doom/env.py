@@ -99,6 +99,7 @@ class DoomEnv(gym.Env[Pixels, np.int64]):
         self._engine.close()
 
     def get_action_meanings(self) -> list[str]:
+        """The buttons that each action presses."""
         return ["+".join(buttons) or "NOOP" for buttons in self._engine.actions]
 
     def _summary(self, episode: Episode) -> dict[str, float]:

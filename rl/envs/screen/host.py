@@ -17,7 +17,7 @@ from rl.envs.screen.tokens import DEFAULT_PORT, load_token
 from rl.envs.screen.window import find_window
 from rl.errors import UsageError
 
-__all__ = ["DEFAULT_PORT", "serve"]
+__all__ = ["serve"]
 
 
 def serve(profile: PathLike, *, address: str = "127.0.0.1", port: int = DEFAULT_PORT) -> None:

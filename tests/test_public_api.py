@@ -1,0 +1,131 @@
+"""A released name, parameter, default, flag or route may never change. Running this file adds new ones."""
+
+import argparse
+import dataclasses
+import importlib
+import inspect
+import json
+import pkgutil
+from pathlib import Path
+
+import pytest
+
+import rl
+from rl.cli.main import make_parser
+
+SNAPSHOT = Path(__file__).with_name("public_api.json")
+
+
+def public_objects():
+    names = ["rl", *(module.name for module in pkgutil.walk_packages(rl.__path__, "rl."))]
+    for name in names:
+        source = Path(importlib.util.find_spec(name).origin).read_text()
+        if "\n__all__ = " in source:
+            module = importlib.import_module(name)
+            yield from ((f"{name}.{member}", getattr(module, member)) for member in module.__all__)
+
+
+def is_code(value):
+    return inspect.isfunction(value) or (inspect.isclass(value) and value.__module__.startswith("rl."))
+
+
+def public_members(kind):
+    own = [parent for parent in reversed(kind.__mro__) if parent.__module__.startswith("rl.")]
+    fields = getattr(kind, "__dataclass_fields__", {})
+    return {
+        name: member for parent in own for name, member in vars(parent).items() if name[0] != "_" and name not in fields
+    }
+
+
+def parameters(function):
+    """Each parameter's position, kind and default."""
+    found = {}
+    for index, item in enumerate(inspect.signature(function).parameters.values()):
+        place = "keyword" if item.kind is item.KEYWORD_ONLY else f"{item.kind.name.lower()} {index}"
+        if item.kind in (item.VAR_KEYWORD, item.VAR_POSITIONAL):
+            found[item.name] = f"{item.kind.name.lower()} = any"
+        else:
+            found[item.name] = place if item.default is item.empty else f"{place} = {item.default!r}"
+    return found
+
+
+def current_api():
+    api = {}
+    for name, value in public_objects():
+        if not is_code(value):
+            api[name] = {}
+            continue
+        is_error = inspect.isclass(value) and issubclass(value, Exception)
+        api[name] = (
+            dict.fromkeys((parent.__name__ for parent in value.__mro__), "base = any")
+            if is_error
+            else parameters(value)
+        )
+        for member_name, member in public_members(value).items() if inspect.isclass(value) else ():
+            function = getattr(member, "__func__", member)
+            api[f"{name}.{member_name}"] = parameters(function) if inspect.isfunction(function) else {}
+    (commands,) = [action for action in make_parser()._actions if isinstance(action, argparse._SubParsersAction)]
+    for command, parser in commands.choices.items():
+        positional = [action for action in parser._actions if not action.option_strings]
+        api[f"rl {command}"] = {action.dest: f"positional {index}" for index, action in enumerate(positional)} | {
+            flag: "flag" if action.required else f"flag = {str(action.default)!r}"
+            for action in parser._actions
+            for flag in action.option_strings
+        }
+    return api | host_routes()
+
+
+def host_routes():
+    from rl.envs.screen.api import make_app
+    from rl.envs.screen.profile_file import load_profile
+
+    rules = make_app(load_profile("elden-ring"), "token", None, None).url_map.iter_rules()
+    return {f"{method} {rule.rule}": {} for rule in rules for method in sorted(rule.methods - {"HEAD", "OPTIONS"})}
+
+
+def breaks(released, current):
+    for name, old in released.items():
+        if name not in current:
+            yield f"{name} is gone"
+            continue
+        for key in old.keys() | current[name].keys():
+            was, now = old.get(key), current[name].get(key)
+            if was != now and (was is not None or " = " not in now):
+                yield f"{name}: {key} was {was} and is now {now}"
+
+
+def test_nothing_released_has_changed():
+    assert not list(breaks(json.loads(SNAPSHOT.read_text()), current_api()))
+
+
+@pytest.mark.parametrize(
+    ("function", "is_break"),
+    [
+        (lambda a, b=1, *, c=2: 0, False),
+        (lambda a, b=2: 0, True),
+        (lambda a, c=0, b=1: 0, True),
+        (lambda a, b=1, *, c: 0, True),
+        (lambda a: 0, True),
+    ],
+)
+def test_a_break_is_told_from_an_addition(function, is_break):
+    assert any(breaks({"f": parameters(lambda a, b=1: 0)}, {"f": parameters(function)})) == is_break
+
+
+def test_every_public_name_is_documented():
+    missing = []
+    for name, value in public_objects():
+        if not is_code(value):
+            continue
+        if not value.__doc__ or (dataclasses.is_dataclass(value) and value.__doc__.startswith(f"{value.__name__}(")):
+            missing.append(name)
+        for member_name, member in public_members(value).items() if inspect.isclass(value) else ():
+            is_method = isinstance(member, property | classmethod) or inspect.isfunction(member)
+            if is_method and not inspect.getdoc(getattr(value, member_name)):
+                missing.append(f"{name}.{member_name}")
+    assert not missing
+
+
+if __name__ == "__main__":
+    lines = [f" {json.dumps(name)}: {json.dumps(value)}" for name, value in sorted(current_api().items())]
+    SNAPSHOT.write_text("{\n" + ",\n".join(lines) + "\n}\n")
