@@ -2,7 +2,7 @@
 
     python -m benchmarks.boss_fight [--steps N] [--episodes N]
 
-Needs Xvfb and Tesseract. It runs in real time: 10,000 steps are 11 minutes of fighting.
+Needs Xvfb and Tesseract. It runs in real time: 8,000 steps are 10 minutes of fighting.
 """
 
 import argparse
@@ -61,7 +61,7 @@ def train_and_play(env, steps, episodes, seed, run):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("--steps", type=int, default=10_000, help="PPO's training steps; 0 leaves PPO out")
+    parser.add_argument("--steps", type=int, default=8000, help="PPO's training steps; 0 leaves PPO out")
     parser.add_argument("--episodes", type=int, default=20, help="fights to measure each player on")
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--run", type=Path, help="where to keep PPO's run folder")

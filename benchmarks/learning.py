@@ -35,16 +35,18 @@ class Task:
     episodes: int = 100
     changes: dict = field(default_factory=dict)
     deterministic: bool = True
+    steps: int | None = None  # None is the preset's
 
 
 HIDDEN = "benchmarks.environments:cartpole_without_velocities"
 RECURRENT = {
     "num_envs": 16,
-    "rollout_length": 32,
+    "rollout_length": 64,
     "batch_size": 256,
-    "epochs": 8,
-    "lambda_": 0.95,
-    "lr": "3e-3:0:100000",
+    "epochs": 6,
+    "gamma": 0.995,
+    "lambda_": 0.97,
+    "lr": "3e-3:0:150000",
     "hidden": [64],
     "memory_size": 32,
     "sequence_length": 8,
@@ -61,8 +63,8 @@ TASKS = {
     "dqn-cartpole": Task("dqn", "CartPole-v1"),
     "a2c-cartpole": Task("a2c", "CartPole-v1"),
     "discrete-sac-cartpole": Task("discrete-sac", "CartPole-v1"),
-    "ppo-gru-hidden-cartpole": Task("ppo", HIDDEN, changes={**RECURRENT, "memory": "gru"}),
-    "ppo-plain-hidden-cartpole": Task("ppo", HIDDEN, changes=RECURRENT),
+    "ppo-gru-hidden-cartpole": Task("ppo", HIDDEN, changes={**RECURRENT, "memory": "gru"}, steps=150_000),
+    "ppo-plain-hidden-cartpole": Task("ppo", HIDDEN, changes=RECURRENT, steps=150_000),
     "sac-hindsight-pointmaze": Task("sac", "PointMaze_UMaze-v3"),
     "ppo-halfcheetah": Task("ppo", "HalfCheetah-v4", episodes=10),
     "ppo-hopper": Task("ppo", "Hopper-v4", episodes=10),
@@ -86,7 +88,7 @@ def run_one(name: str, seed: int) -> None:
         actor, steps = sb3_reference.trained_actor(seed, folder), sb3_reference.STEPS
     else:
         agent = ALGORITHMS[task.algo](task.env, rl.preset(task.algo, task.env, **task.changes), seed=seed)
-        steps = preset_steps(task.algo, task.env)
+        steps = task.steps or preset_steps(task.algo, task.env)
         rl.train(agent, steps, folder, eval_period=None, save_buffer=False, keep_checkpoints=1, progress=False)
         agent.close()
         actor, steps = agent.policy, agent.steps
