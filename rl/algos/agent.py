@@ -2,6 +2,7 @@
 
 import dataclasses
 import math
+import warnings
 from collections import defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -16,11 +17,14 @@ from rl._machine import Device, resolve_device
 from rl._settings import Count, Fraction, Natural, Positive, Schedule, checked
 from rl._spaces import Space, require_action_space, space_tree
 from rl._support import require
+from rl.algos.state import is_state, restored, state_of
 from rl.data.episodes import Episode
 from rl.data.manager import DataManager
 from rl.envs.ensure import EnvLike, ensure_vec_env, is_source
 from rl.errors import DivergenceError
-from rl.nn.architecture import Architecture, NetworkConfig, Networks
+from rl.nn.architecture import Architecture, NetworkConfig, Networks, Tower
+from rl.nn.encoders import has_image
+from rl.nn.mlp import MLP
 from rl.nn.optimizer import Adam
 from rl.nn.peers import ALONE, Peers
 from rl.nn.policies import Policy
@@ -55,7 +59,8 @@ class Agent(Generic[ConfigT, PolicyT]):
     `seed` fixes everything; None draws one. `networks` brings your own encoder or heads. `distributed` makes
     this agent one rank of torch.distributed's process group.
 
-    Every attribute that has a `state_dict`, or is a tensor, an array or a number, is saved and resumed.
+    Every attribute that has a `state_dict`, or is a tensor, an array or a number, is saved and resumed. So is a
+    list, tuple or dict of those.
     """
 
     name: ClassVar[str]
@@ -73,7 +78,7 @@ class Agent(Generic[ConfigT, PolicyT]):
         distributed: bool = False,
     ) -> None:
         config = config or self.config_class()  # type: ignore[assignment]
-        require(isinstance(config, self.config_class), f"{type(self).__name__} takes a {self.config_class.__name__}")
+        self._check_config(config)
         assert config is not None
         self.config: ConfigT = config
         self.seed: int = checked(
@@ -87,6 +92,7 @@ class Agent(Generic[ConfigT, PolicyT]):
         self.generator = torch.Generator(self.device).manual_seed(noise_seed)
         self._records: defaultdict[str, list[Tensor]] = defaultdict(list)
         self.env = ensure_vec_env(env, num_envs=config.num_envs, workers=config.workers)
+        self._own_env = None if self.env is env else self.env
         try:
             self._check_spaces(self.env.single_observation_space, self.env.single_action_space)
             with torch.random.fork_rng(devices=[]):  # modules draw their first weights from the global generator
@@ -96,10 +102,10 @@ class Agent(Generic[ConfigT, PolicyT]):
                 )
                 self.policy: PolicyT = self.place(self.make_policy(architecture, config))
                 self.build(architecture)
+            self._check_networks()
             self.data = self.make_data(self._data_seed)
         except BaseException:
-            if self.env is not env:
-                self.env.close()
+            Agent.close(self)
             raise
         self._acting_policy: PolicyT | None = None
 
@@ -178,53 +184,90 @@ class Agent(Generic[ConfigT, PolicyT]):
 
     def set_env(self, env: EnvLike, *, keep_optimizers: bool = True, keep_buffer: bool = True) -> None:
         """Go on in another environment with the same spaces. The old one is closed if the agent made it."""
-        copies = {"num_envs": self.env.num_envs, "workers": self.config.workers} if is_source(env) else {}
-        new = ensure_vec_env(env, **copies)  # type: ignore[arg-type]
-        self._require_same_spaces(new.single_observation_space, new.single_action_space)
-        old_env, old_data, self.env = self.env, self.data, new
+        can_be_made = all(map(is_source, env if isinstance(env, list | tuple) else [env]))
+        workers = self.config.workers if can_be_made else 0
+        new = ensure_vec_env(env, num_envs=self.env.num_envs if is_source(env) else None, workers=workers)
+        before = dict(vars(self))
         try:
-            data = self.make_data(self._data_seed + old_data.steps + 1)
-            data._take_over(old_data, keep_buffer)
+            self._require_same_spaces(new.single_observation_space, new.single_action_space)
+            self.env = new
+            data = self.make_data(self._data_seed + self.data.steps + 1)
+            data._take_over(self.data, keep_buffer)
         except BaseException:
-            self.env = old_env
+            vars(self).update(before)  # `make_data` may have replaced more, such as the exploration noise
+            if new is not env:
+                new.close()
             raise
-        self.data = data
-        self.config = dataclasses.replace(
-            self.config, num_envs=new.num_envs, workers=self.config.workers if new.source else 0
-        )
-        for part in vars(self).values():
-            if isinstance(part, Adam) and not keep_optimizers:
+        self.data, self.config = data, dataclasses.replace(self.config, num_envs=new.num_envs, workers=workers)
+        for part in () if keep_optimizers else vars(self).values():
+            if isinstance(part, Adam):
                 part.reset()
-        if old_env is not new and old_env.source is not None:
-            old_env.close()
+            elif isinstance(part, torch.optim.Optimizer):
+                part.state.clear()
+        if new is not before["env"]:
+            Agent.close(self)
+            self._own_env = None if new is env else new
 
     def close(self) -> None:
         """Close the environments that the agent made."""
-        self.env.close()
+        if self._own_env is not None:
+            self._own_env.close()
 
     def state_dict(self) -> dict[str, Any]:
         """All that an exact resume needs. Its tensors and arrays are the agent's own, not copies."""
-        state: dict[str, Any] = {"generator": self.generator.get_state()}
-        for name, part in vars(self).items():
-            if hasattr(part, "state_dict") and part is not self._acting_policy:
-                state[name] = part.state_dict()
-            elif isinstance(part, Tensor | np.ndarray | int | float):
-                state[name] = part
-        return state
+        parts = {name: part for name, part in vars(self).items() if is_state(part) and part is not self._acting_policy}
+        return {"generator": self.generator.get_state(), **state_of(parts)}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         """Take over a `state_dict`, and bring the environments to where they were."""
         for name, saved in state.items():
-            part = getattr(self, name)
+            part = getattr(self, name, None)
             if isinstance(part, torch.Generator):
                 same_kind = len(saved) == len(part.get_state())
                 part.set_state(saved) if same_kind else part.manual_seed(self._data_seed + state["data"]["steps"])
-            elif hasattr(part, "load_state_dict"):
-                part.load_state_dict(saved)
-            elif isinstance(part, Tensor):
-                part.data.copy_(saved)
             else:
-                setattr(self, name, saved)
+                setattr(self, name, restored(part, saved, self.device))
+
+    @classmethod
+    def _check_config(cls, config: Any) -> None:
+        kind, given = cls.config_class, type(config)
+        require(
+            isinstance(config, kind),
+            f"{cls.__name__} takes a {kind.__module__}.{kind.__name__}, not a {given.__module__}.{given.__name__}",
+        )
+        unknown = sorted(given.__dataclass_fields__.keys() - kind.__dataclass_fields__.keys())
+        require(
+            not unknown,
+            f"{cls.__name__} doesn't know {', '.join(unknown)}: use a class whose config_class is {given.__name__}",
+        )
+
+    def _only_with(self, is_met: object, condition: str, *settings: str) -> None:
+        """Refuse `settings` that were changed although they would do nothing."""
+        for name in () if is_met else settings:
+            default = self.config.__dataclass_fields__[name].default
+            require(getattr(self.config, name) == default, f"{name} needs {condition}: else leave it at {default!r}")
+
+    def _check_networks(self) -> None:
+        """Refuse settings that no network uses, and warn of networks that nothing trains."""
+        parts = vars(self)
+        networks = {name: part for name, part in parts.items() if isinstance(part, nn.Module)}
+        modules = nn.ModuleList(networks.values()).modules()
+        has_heads = any(isinstance(module, Tower) and isinstance(module.head, MLP) for module in modules)
+        has_cnn = has_image(self.policy.observation_space) and self.networks.encoder is None
+        self._only_with(has_heads, "a built-in actor or critic", "hidden", "activation")
+        self._only_with(has_heads or has_cnn, "a built-in network", "layer_norm")
+        self._only_with(self.policy.normalizer.enabled, "Box observations other than images", "norm_obs")
+
+        groups = [part.parameters for part in parts.values() if isinstance(part, Adam)]
+        for part in parts.values():
+            if isinstance(part, torch.optim.Optimizer):
+                groups += [group["params"] for group in part.param_groups]
+        trained = {parameter for group in groups for parameter in group}
+        for name, part in parts.items():
+            own = networks[name].parameters() if name in networks else [part] * isinstance(part, Tensor)
+            if any(parameter.requires_grad and parameter not in trained for parameter in own):
+                message = f"no optimiser trains self.{name}: give it to one in build(), or call requires_grad_(False)"
+                warnings.warn(message, stacklevel=3)
 
     @classmethod
     def _check_spaces(cls, observation_space: Space, action_space: Space) -> None:
@@ -255,8 +298,7 @@ def place(network: Network, device: torch.device) -> Network:
 
 
 def _mean(values: list[Tensor]) -> float:
-    if len(values) == 1:
-        return (values[0] if values[0].ndim == 0 else values[0].mean()).item()
-    return (
-        (torch.stack(values) if values[0].ndim == 0 else torch.cat([value.flatten() for value in values])).mean().item()
-    )
+    if len(values) == 1 and values[0].ndim == 0:
+        return float(values[0])
+    joined = torch.stack(values) if values[0].ndim == 0 else torch.cat([value.flatten() for value in values])
+    return joined.float().mean().item()

@@ -49,6 +49,7 @@ class DDPG(OffPolicyAgent[ConfigT, DeterministicPolicy]):
         return DeterministicPolicy(architecture)
 
     def build(self, architecture: Architecture) -> None:
+        self._only_with(self.config.noise == "ou", 'noise="ou"', "noise_theta")
         self.critics = self.place(Critics(architecture, self.policy, self._num_critics))
         self.actor_optimizer = self.make_optimizer(self.policy.actor.parameters())
         self.critic_optimizer = self.make_optimizer(self.critics.parameters())

@@ -48,6 +48,7 @@ class DiscreteSAC(OffPolicyAgent[DiscreteSACConfig, CategoricalPolicy]):
         return CategoricalPolicy(architecture)
 
     def build(self, architecture: Architecture) -> None:
+        self._only_with(self.config.learn_temperature, "learn_temperature", "target_entropy_share")
         self.critics = self.place(Critics(architecture, self.policy, count=2))
         self.target_critics = Target(self.critics)
         self.log_temperature = torch.tensor(math.log(self.config.temperature), device=self.device, requires_grad=True)

@@ -48,6 +48,7 @@ class DQN(OffPolicyAgent[DQNConfig, GreedyPolicy]):
     @classmethod
     def make_policy(cls, architecture: Architecture, config: DQNConfig) -> GreedyPolicy:
         require(architecture.custom.critic is None, "DQN has one network: pass its head as Networks(actor=...)")
+        require(config.share_encoder, "DQN has one network, and so one encoder: leave share_encoder on")
         return GreedyPolicy(architecture, config.dueling)
 
     def build(self, architecture: Architecture) -> None:

@@ -78,6 +78,8 @@ class OffPolicyAgent(Agent[ConfigT, PolicyT]):
         require(
             config.update_period or self.peers.size == 1, "ranks must make equal numbers of updates: set update_period"
         )
+        self._only_with(config.priority_alpha, "a priority_alpha above 0", "priority_beta")
+        self._only_with(config.hindsight, "hindsight", "hindsight_share")
         history = self.env.traits.stack_size or 1
         shapes = [leaf.shape for leaf in leaves(self.policy.normalizer.structure)]
         if any(shape[:1] != (history,) for shape in shapes):  # another wrapper has rearranged the stack
@@ -113,10 +115,10 @@ class OffPolicyAgent(Agent[ConfigT, PolicyT]):
                 f"{type(self).__name__} can't obey action masks: use ppo, or set use_action_masks to false"
             )
         policy = self.acting_policy
-        action = (
-            self.random_actions() if self.steps < self.config.learning_starts else self.explore(policy.features(obs))
-        )
-        return {"action": policy.actions.to_env(action)}
+        if self.steps < self.config.learning_starts:
+            return {"action": policy.actions.to_env(self.random_actions())}
+        with policy._acting():
+            return {"action": policy.actions.to_env(self.explore(policy.features(obs)))}
 
     def random_actions(self) -> Tensor:
         """A uniformly random action for each environment, in the network's units."""

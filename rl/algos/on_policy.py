@@ -84,7 +84,7 @@ class OnPolicyAgent(Agent[ConfigT, ActorCritic]):
             sequence_length=sequence_length,
             use_action_masks=config.use_action_masks,
             score_fn=self._score,
-            value_fn=lambda *inputs: self.acting_policy.value(*inputs),
+            value_fn=self._value,
             peers=self.peers,
         )
 
@@ -93,7 +93,9 @@ class OnPolicyAgent(Agent[ConfigT, ActorCritic]):
 
     def act(self, obs: Tree, state: Tensor | None = None, action_mask: Tensor | None = None) -> Batch:
         """The data manager's `act_fn`."""
-        return self.acting_policy.act(obs, state, action_mask, self.generator)
+        policy = self.acting_policy
+        with policy._acting():
+            return policy.act(obs, state, action_mask, self.generator)
 
     def finish_update(self, **extra: float) -> dict[str, float]:
         """Report the metrics. Statistics change only now, so the update saw observations as the actor did."""
@@ -105,6 +107,12 @@ class OnPolicyAgent(Agent[ConfigT, ActorCritic]):
             extra["explained_variance"] = 1 - unexplained / variance
         return self.report(**extra)
 
+    def _value(self, obs: Tree, state: Tensor | None = None) -> Tensor:
+        policy = self.acting_policy
+        with policy._acting():
+            return policy.value(obs, state)
+
     def _score(self, rollout: Batch) -> Batch:
-        evaluation = self.policy.evaluate(rollout)
+        with self.policy._acting():
+            evaluation = self.policy.evaluate(rollout)
         return {"log_prob": evaluation.log_prob, "value": evaluation.value}

@@ -57,7 +57,7 @@ class PPO(OnPolicyAgent[PPOConfig]):
 
     def update(self) -> dict[str, float]:
         log_ratios = []
-        for batch in self.minibatches():
+        for batch in self.batches():
             evaluation = self.policy.evaluate(batch)
             log_ratios.append(evaluation.log_prob.detach() - batch["log_prob"])
             if self._moved_too_far(log_ratios[-1]):
@@ -71,7 +71,7 @@ class PPO(OnPolicyAgent[PPOConfig]):
         )
         return self.finish_update()
 
-    def minibatches(self) -> Iterator[Batch]:
+    def batches(self) -> Iterator[Batch]:
         """The rollout in shuffled minibatches, `epochs` times over."""
         for _ in range(self.config.epochs):
             yield from self.data.sampler()

@@ -47,6 +47,7 @@ class SAC(OffPolicyAgent[SACConfig, SquashedGaussianPolicy]):
 
     def build(self, architecture: Architecture) -> None:
         config = self.config
+        self._only_with(config.learn_temperature, "learn_temperature", "target_entropy")
         self.critics = self.place(Critics(architecture, self.policy, count=2))
         self.target_critics = Target(self.critics)
         self.log_temperature = torch.tensor(math.log(config.temperature), device=self.device, requires_grad=True)

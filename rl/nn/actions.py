@@ -8,6 +8,8 @@ from gymnasium import spaces
 from torch import Tensor, nn
 
 from rl._spaces import Space, action_bounds, choice_counts
+from rl._support import require
+from rl.errors import UsageError
 from rl.nn.distributions import Categorical, Gaussian
 
 ILLEGAL_LOGIT = -1e9  # finite, so that an illegal action adds 0 and not NaN to the entropy
@@ -51,6 +53,9 @@ class BoxActions(nn.Module):
     def from_env(self, action: Tensor) -> Tensor:
         return ((action.reshape(-1, *self.shape) - self.center) / self.scale).reshape(-1, self.size).float()
 
+    def check_mask(self, mask: Tensor) -> None:
+        raise UsageError("action masks need discrete actions")
+
     def legal(self, action: Tensor) -> Tensor:
         if not self.dtype.is_floating_point:
             action = action.round()
@@ -87,6 +92,11 @@ class ChoiceActions(nn.Module):
         columns = np.where(padding, 0, (counts.cumsum() - counts)[:, None] + np.arange(counts.max()))
         for name, values in {"start": start, "columns": columns, "padding": padding}.items():
             self.register_buffer(name, torch.tensor(values), persistent=False)
+
+    def check_mask(self, mask: Tensor) -> None:
+        require(mask.shape[-1:] == (self.size,), f"an action mask needs {self.size} values, not {tuple(mask.shape)}")
+        choices = mask.bool()[..., self.columns] & ~self.padding
+        require(choices.any(-1).all(), "an action mask leaves no legal action")
 
     def distribution(self, output: Tensor, mask: Tensor | None = None) -> Categorical:
         if mask is not None:

@@ -96,5 +96,9 @@ class ActorCritic(Policy):
     def _unroll(self, tower: Tower, index: int, features: Tree, batch: Batch) -> Tensor:
         assert tower.memory is not None
         inputs, stored = tower.encode(features), batch["state"][:, index]
-        output: Tensor = tower.head(tower.memory.unroll(inputs, stored, batch["restart"], self.sequence_length))
+        if "restart" in batch:
+            remembered = tower.memory.unroll(inputs, stored, batch["restart"], self.sequence_length)
+        else:  # not sequences, so each row starts from its own stored state
+            remembered = tower.memory(inputs, stored)[0]
+        output: Tensor = tower.head(remembered)
         return output

@@ -1,7 +1,8 @@
 """Builds the networks of an agent from its settings and from any parts that the user brings."""
 
+import contextlib
 import copy
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Literal
 
@@ -41,11 +42,24 @@ class Networks:
     """Your own modules, in place of the default ones. Each is optional."""
 
     encoder: Callable[[Space], nn.Module] | nn.Module | None = None
-    """Maps observations to (batch, features): a module, or a function of the observation space that makes one."""
+    """Maps observations to (batch, features): a module to copy, or a function that makes one from their space."""
     actor: Callable[[int, int], nn.Module] | None = None
     """Makes the actor's head from its numbers of inputs and outputs. For DQN, this is the Q-network's head."""
     critic: Callable[[int, int], nn.Module] | None = None
     """Makes a critic's head likewise. A Q-function's inputs are the features, then the action."""
+
+
+@contextlib.contextmanager
+def evaluation_mode(network: nn.Module) -> Iterator[None]:
+    """Turn off dropout and the like meanwhile. Parts that were in evaluation mode already stay so."""
+    training = [module for module in network.modules() if module.training]
+    for module in training:
+        module.training = False
+    try:
+        yield
+    finally:
+        for module in training:
+            module.training = True
 
 
 class Tower(nn.Module):
@@ -73,14 +87,8 @@ class Architecture:
             not config.bfloat16 or (has_image(observation_space) and custom.encoder is None),
             "bfloat16 applies to the built-in image encoder, which this agent doesn't have: turn it off",
         )
-        probe = self._new_encoder(copy_module=True).cpu().eval()
-        with torch.no_grad():
-            features = probe(to_tensors(zeros(observation_space, 2)))
-        require(
-            isinstance(features, Tensor) and features.ndim == 2 and len(features) == 2,
-            "an encoder must return one tensor of shape (batch, features)",
-        )
-        self.features: int = features.shape[1]
+        probe = self._new_encoder()
+        self.features = self._count_features(probe)
         self.encoder_learns = any(True for _ in probe.parameters())
         self.is_shared = config.share_encoder or not self.encoder_learns
 
@@ -98,7 +106,7 @@ class Architecture:
         orthogonal_gain: float | None = None,
     ) -> Tower:
         config = self.config
-        encoder = None if self.is_shared else self._new_encoder(orthogonal_gain is not None, copy_module=True)
+        encoder = None if self.is_shared else self._new_encoder(orthogonal_gain is not None)
         inputs = (memory[1] if memory else self.features) + action_inputs
         if make_head := getattr(self.custom, role):
             head = make_head(inputs, outputs)
@@ -108,12 +116,22 @@ class Architecture:
                 init_orthogonal(head, orthogonal_gain)
         return Tower(encoder, Memory(memory[0], self.features, memory[1]) if memory else None, head)
 
-    def _new_encoder(self, orthogonal: bool = False, copy_module: bool = False) -> nn.Module:
+    def _count_features(self, encoder: nn.Module) -> int:
+        with torch.no_grad(), evaluation_mode(encoder):
+            features = encoder.cpu()(to_tensors(zeros(self.observation_space, 2)))
+        require(
+            isinstance(features, Tensor) and features.ndim == 2 and len(features) == 2,
+            "an encoder must return one tensor of shape (batch, features)",
+        )
+        return int(features.shape[1])
+
+    def _new_encoder(self, orthogonal: bool = False) -> nn.Module:
         space, config, custom = self.observation_space, self.config, self.custom.encoder
-        if isinstance(custom, nn.Module):
-            return CustomEncoder(space, copy.deepcopy(custom) if copy_module else custom)
         if custom is not None:
-            return CustomEncoder(space, custom(space))
+            # A copy, or loading a policy with the same `Networks` would overwrite an agent that is training.
+            own = CustomEncoder(space, copy.deepcopy(custom) if isinstance(custom, nn.Module) else custom(space))
+            self._count_features(own)  # lazy layers get their shapes before an optimiser sees them
+            return own
         encoder = default_encoder(space, config.image_features, config.layer_norm, config.bfloat16)
         if orthogonal:
             init_orthogonal(encoder)

@@ -32,19 +32,22 @@ class Adam:
     ) -> None:
         self.parameters = [parameter for parameter in dict.fromkeys(parameters) if parameter.requires_grad]
         require(self.parameters, "there is nothing to optimise: the network has no trainable parameters")
+        kinds = {f"{parameter.dtype} on {parameter.device}" for parameter in self.parameters}
+        require(len(kinds) == 1, f"an optimiser's parameters must be alike, not {' and '.join(sorted(kinds))}")
         self.lr, self.eps, self.max_grad_norm, self.peers = lr, eps, max_grad_norm, peers
         size = sum(parameter.numel() for parameter in self.parameters)
         self.weights, self._gradient, self._mean, self._square = [self.parameters[0].new_zeros(size) for _ in range(4)]
         self._step = self.weights.new_zeros((), dtype=torch.float32)
         for parameter, view in zip(self.parameters, self._views(self.weights), strict=True):
             parameter.data = view.copy_(peers.from_first(parameter.detach()))
+        self._addresses = list(map(Tensor.data_ptr, self.parameters))
         self.gradients = self._views(self._gradient)
         """Each parameter's gradient in the last step, before clipping."""
         self._fused = hasattr(torch, "_fused_adam_") and self.weights.device.type in ("cpu", "cuda")
 
     def minimize(self, loss: Tensor) -> None:
         """Take one step down the gradient of `loss`."""
-        if self.parameters[0].data_ptr() != self.weights.data_ptr():
+        if list(map(Tensor.data_ptr, self.parameters)) != self._addresses:
             raise RuntimeError("the network was moved or given to another optimiser: move a copy.deepcopy of it")
         torch._foreach_copy_(self.gradients, torch.autograd.grad(loss, self.parameters, materialize_grads=True))
         gradient = self._gradient
@@ -103,7 +106,7 @@ class Target(Generic[Network]):
     """A slowly following copy of a network, as `.network`."""
 
     def __init__(self, source: Network) -> None:
-        self.network = copy.deepcopy(source).requires_grad_(False)
+        self.network = copy.deepcopy(source).requires_grad_(False).eval()
         self._own: list[Tensor] = list(self.network.parameters())
         self._followed: list[Tensor] = list(source.parameters())
         saved = source.state_dict()

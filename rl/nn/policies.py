@@ -1,5 +1,6 @@
 """Policies: raw observations in, actions in the environment's own units out."""
 
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -10,7 +11,7 @@ from torch import Generator, Tensor, nn
 from rl._support import require
 from rl._tree import Tree, to_numpy, to_tensors, tree_map
 from rl.nn.actions import BoxActions, ChoiceActions
-from rl.nn.architecture import Architecture, Tower
+from rl.nn.architecture import Architecture, Networks, Tower, evaluation_mode
 from rl.nn.distributions import Categorical, SquashedGaussian
 from rl.nn.normalizers import ObservationNorm
 
@@ -40,6 +41,7 @@ class Policy(nn.Module):
         self.normalizer = ObservationNorm(self.observation_space, architecture.config.norm_obs)
         self.encoder = architecture.shared_encoder(orthogonal)
         self.register_buffer("was_masked", torch.tensor(False))
+        self._has_custom_parts = architecture.custom != Networks()
 
     @property
     def device(self) -> torch.device:
@@ -62,8 +64,10 @@ class Policy(nn.Module):
         """Legal actions for a batch of observations. A recurrent policy starts from zeros if `state` is None."""
         device = self.device
         state, mask = [None if value is None else to_tensors(value, device) for value in (state, action_mask)]
-        require(mask is None or isinstance(self.actions, ChoiceActions), "action masks need discrete actions")
-        distribution, state = self._step(self.features(to_tensors(obs, device)), state, mask)
+        if mask is not None and not torch.compiler.is_exporting():
+            self.actions.check_mask(mask)
+        with self._acting():
+            distribution, state = self._step(self.features(to_tensors(obs, device)), state, mask)
         value = distribution.mode() if deterministic else distribution.sample(generator)
         return PolicyOutput(self.actions.legal(self.actions.to_env(value)), state)
 
@@ -91,6 +95,10 @@ class Policy(nn.Module):
         action, state = self(batch, state, action_mask=mask, deterministic=deterministic, generator=generator)
         single = to_numpy(action[0])
         return single.item() if isinstance(self.action_space, spaces.Discrete) else single, state
+
+    def _acting(self) -> AbstractContextManager[None]:
+        """Evaluation mode. The built-in networks have no other, so they are spared the cost of switching."""
+        return evaluation_mode(self) if self._has_custom_parts else nullcontext()
 
     def _step(self, features: Tree, state: Tensor | None, mask: Tensor | None) -> tuple[Any, Tensor | None]:
         """The distribution of actions in the network's units, and the next state."""

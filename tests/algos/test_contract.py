@@ -16,10 +16,12 @@ from torch import nn
 
 import rl
 from rl._settings import field_docs
+from rl._spaces import space_tree
 from rl._tree import leaves, to_numpy, to_tensors, tree_map
 from rl.errors import DivergenceError, UsageError
 from rl.eval import export_policy
 from rl.nn import Networks
+from rl.nn.encoders import has_image
 from rl.run.algorithms import ALGORITHMS
 from tests.algos import toys
 from tests.algos.toys import CONTINUOUS, DISCRETE, ON_POLICY, AnySpace, learn, make_agent
@@ -62,6 +64,7 @@ ON_POLICY_ONLY = [
     spaces.MultiBinary(3),
     spaces.MultiBinary([2, 1]),
 ]
+LINEAR_HEADS = Networks(actor=nn.Linear, critic=nn.Linear)
 every_algorithm = pytest.mark.parametrize("algo", ALGORITHMS)
 
 
@@ -87,7 +90,9 @@ def observations(space, count=5):
 
 
 def check_trains_saves_and_acts(algo, env, folder):
-    agent = make_agent(algo, env, norm_obs=True, image_features=4)
+    space = env().observation_space
+    has_numbers = any(isinstance(leaf, spaces.Box) and not has_image(leaf) for leaf in leaves(space_tree(space)))
+    agent = make_agent(algo, env, norm_obs=has_numbers, **({"image_features": 4} if has_image(space) else {}))
     metrics = learn(agent, 16)
     assert metrics and all(type(value) is float and math.isfinite(value) for value in metrics.values())
     rl.save(agent, folder)
@@ -200,8 +205,9 @@ def test_a_recurrent_masked_policy_exports_with_its_state_and_mask(tmp_path):
     np.testing.assert_allclose(next_state, to_numpy(agent.policy(obs, state).state), atol=1e-5)
 
 
-@every_algorithm
-@pytest.mark.parametrize("share_encoder", [True, False])
+@pytest.mark.parametrize(
+    ("algo", "share_encoder"), [(algo, share) for algo in ALGORITHMS for share in {True, algo == "dqn"}]
+)
 def test_own_networks_are_trained_and_asked_for_again(algo, share_encoder, tmp_path):
     class Encoder(nn.Linear):
         def forward(self, obs):
@@ -212,7 +218,7 @@ def test_own_networks_are_trained_and_asked_for_again(algo, share_encoder, tmp_p
     agent = make_agent(algo, env_for(algo, NESTED), networks=networks, share_encoder=share_encoder)
     parts = nn.ModuleList(part for part in vars(agent).values() if isinstance(part, nn.Module))
     encoders = [module for module in parts.modules() if isinstance(module, Encoder)]
-    assert len(encoders) == (1 if share_encoder or algo == "dqn" else 2 if algo in (*ON_POLICY, "ddpg") else 3)
+    assert len(encoders) == (1 if share_encoder else 2 if algo in (*ON_POLICY, "ddpg") else 3)
     before = [parameter.clone() for parameter in parts.parameters()]
     learn(agent, 32)
     assert not any(torch.equal(*pair) for pair in zip(before, parts.parameters(), strict=True))
@@ -253,6 +259,16 @@ def test_configs_are_frozen_documented_and_checked(algo):
         ("ppo", "CartPole-v1", {"bfloat16": True}, "image encoder"),
         ("ppo", "CartPole-v1", {"memory": "gru", "batch_size": 20}, "multiple of sequence_length"),
         ("ppo", "CartPole-v1", {"episodes_per_update": 2}, "rollout_length=None"),
+        ("ppo", toys.FindTheDot, {"norm_obs": True}, "norm_obs needs"),
+        ("a2c", "CartPole-v1", {"networks": LINEAR_HEADS, "hidden": (8,)}, "hidden needs"),
+        ("sac", "Pendulum-v1", {"networks": LINEAR_HEADS, "layer_norm": True}, "layer_norm needs"),
+        ("dqn", "CartPole-v1", {"networks": Networks(actor=nn.Linear), "activation": "elu"}, "activation needs"),
+        ("dqn", "CartPole-v1", {"share_encoder": False}, "one encoder"),
+        ("dqn", "CartPole-v1", {"priority_beta": 1.0}, "priority_beta needs"),
+        ("sac", "Pendulum-v1", {"hindsight_share": 0.5}, "hindsight_share needs"),
+        ("td3", "Pendulum-v1", {"noise_theta": 0.5}, "noise_theta needs"),
+        ("sac", "Pendulum-v1", {"learn_temperature": False, "target_entropy": 0}, "target_entropy needs"),
+        ("discrete-sac", "CartPole-v1", {"learn_temperature": False, "target_entropy_share": 0.1}, "share needs"),
     ],
 )
 def test_an_option_that_does_not_fit_is_never_ignored(algo, env, changes, message):

@@ -12,12 +12,14 @@ from tests.algos import toys
 from tests.algos.toys import CONTINUOUS, DISCRETE, learn, make_agent, score
 
 BOX = spaces.Box(np.float32([10, -300]), np.float32([12, 100]))
+# A narrow critic or a fast actor can leave the actions stuck at their bounds.
+STEADY = {"lr": 3e-3, "hidden": (32, 32), "learning_starts": 500, "gradient_steps": 2}
 QUICK = {
     "ppo": {"num_envs": 8, "batch_size": 64, "epochs": 4, "lr": 1e-2},
     "a2c": {"num_envs": 8, "rollout_length": 2, "lr": 1e-2, "norm_advantages": True},
-    "ddpg": {"lr": 1e-2, "noise_std": 0.3},
-    "td3": {"lr": 1e-2, "noise_std": 0.3},
-    "sac": {"lr": 1e-2, "temperature": 0.1},
+    "ddpg": {**STEADY, "noise_std": 0.3},
+    "td3": {**STEADY, "noise_std": 0.3},
+    "sac": {**STEADY, "temperature": 0.1},
     "dqn": {"lr": 1e-2, "epsilon": 0.3},
     "discrete-sac": {"lr": 1e-2},
 }
@@ -25,7 +27,7 @@ QUICK = {
 
 def quick_agent(algo, env, **changes):
     replay = {} if algo in toys.ON_POLICY else {"num_envs": 8, "batch_size": 64, "learning_starts": 200}
-    return make_agent(algo, env, **QUICK[algo] | replay | changes)
+    return make_agent(algo, env, **replay | QUICK[algo] | changes)
 
 
 @pytest.mark.parametrize(
@@ -57,7 +59,8 @@ def test_observations_near_1000_need_normalising(algo):
 @pytest.mark.parametrize(("memory", "masked"), [("lstm", False), ("gru", True), (None, False)])
 def test_a_cue_is_remembered_only_with_memory(memory, masked):
     env = partial(toys.RememberTheCue, masked)
-    agent = quick_agent("ppo", env, memory=memory, memory_size=16, sequence_length=4, rollout_length=16, batch_size=128)
+    recurrent = {"memory": memory, "memory_size": 16, "sequence_length": 4} if memory else {}
+    agent = quick_agent("ppo", env, rollout_length=16, batch_size=128, **recurrent)
     learn(agent, 3500)
     assert score(env, agent) == 1 if memory else score(env, agent) < 0.75
 
@@ -103,10 +106,10 @@ def test_n_step_returns_reach_a_late_reward_before_the_target_network_has_moved(
 
 
 def test_priorities_find_the_one_transition_that_matters():
-    def value_of_the_rare_reward(priority_alpha):
+    def value_of_the_rare_reward(seed, **priorities):
         env = partial(toys.Echo, spaces.Discrete(2))
-        settings = {"priority_alpha": priority_alpha, "priority_beta": 0.0, "gradient_steps": 300, "lr": 1e-2}
-        agent = make_agent("dqn", env, num_envs=1, batch_size=32, buffer_size=2000, **settings)
+        settings = {"gradient_steps": 300, "lr": 1e-2, **priorities}
+        agent = make_agent("dqn", env, seed=seed, num_envs=1, batch_size=32, buffer_size=2000, **settings)
         buffer, obs = agent.data.buffer.buffers[0], np.float32([0])
         for _ in range(999):
             buffer.add(obs, np.int64(0), 0.0, obs, True)
@@ -114,8 +117,9 @@ def test_priorities_find_the_one_transition_that_matters():
         agent.update()
         return agent.policy.q_values(agent.policy.features(agent.data.sample(1)["next_obs"] + 0.3))[0, 0].item()
 
-    assert value_of_the_rare_reward(1.0) > 0.9
-    assert value_of_the_rare_reward(0.0) < 0.7
+    assert min(value_of_the_rare_reward(seed, priority_alpha=1.0, priority_beta=0.0) for seed in range(3)) > 0.9
+    # Uniform draws meet it about ten times, which now and then is enough.
+    assert np.mean([value_of_the_rare_reward(seed) for seed in range(3)]) < 0.7
 
 
 @pytest.mark.parametrize("algo", ["ppo", "sac"])

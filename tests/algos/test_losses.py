@@ -106,10 +106,11 @@ def test_gradient_steps_follow_the_transitions_after_the_warm_up():
     assert counts == [(10, 1), (16, 7), (22, 13)]
 
 
-@pytest.mark.parametrize("memory", [None, "lstm", "gru"])
+@pytest.mark.parametrize(("memory", "sequence_length"), [(None, None), ("lstm", 4), ("gru", 4), ("lstm", 1)])
 @pytest.mark.parametrize("rollout_length", [11, None])
-def test_before_any_update_the_ratio_is_1(memory, rollout_length):
-    settings = {"memory": memory, "sequence_length": 4, "rollout_length": rollout_length, "norm_obs": True, "lr": 0.05}
+def test_before_any_update_the_ratio_is_1(memory, sequence_length, rollout_length):
+    settings = {"rollout_length": rollout_length, "norm_obs": True, "lr": 0.05}
+    settings |= {"memory": memory, "sequence_length": sequence_length} if memory else {}
     agent = make_agent("ppo", partial(gym.make, "Pendulum-v1", max_episode_steps=7), **settings)
     learn(agent, 20)
     rows = agent.collect()

@@ -13,7 +13,8 @@ ON_POLICY = "ppo", "a2c"
 
 def make_agent(algo, env, *, seed=0, networks=None, **changes):
     """A small agent that updates early."""
-    settings = {"hidden": (16,), "num_envs": 2}
+    has_own_heads = networks and networks.actor and (networks.critic or algo == "dqn")
+    settings = {"num_envs": 2} | ({} if has_own_heads else {"hidden": (16,)})
     if algo in ON_POLICY:
         settings |= {"rollout_length": 8} | ({"batch_size": 8, "epochs": 2} if algo == "ppo" else {})
     else:
