@@ -23,7 +23,7 @@ def main(steps: int = 60_000) -> float:
 
     env = ensure_vec_env("CartPole-v1", num_envs=16)
     data = RolloutDataManager(
-        env, act, "cpu", batch_size=512, rollout_length=32, gamma=0.98, norm_advantages=True, seed=0
+        env, act, "cpu", batch_size=512, rollout_length=32, lambda_=1.0, norm_advantages=True, norm_rewards=True, seed=0
     )
 
     while data.steps < steps:

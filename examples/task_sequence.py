@@ -35,7 +35,7 @@ class Sorting(gym.Env):
 
 class RememberingPPO(PPO):
     penalty_weight = 1.0
-    memories: tuple = ()
+    memories: tuple = ()  # tensors in tuples and dicts, so they are saved with the agent
 
     def remember_task(self) -> None:
         sample = next(self.data.sampler())

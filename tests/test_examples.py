@@ -2,7 +2,7 @@ from examples import curiosity, custom_encoder, extra_loss, optuna_search, polic
 
 
 def test_the_policy_gradient_balances_the_pole():
-    assert policy_gradient.main(30_000) > 150
+    assert policy_gradient.main() > 150
 
 
 def test_the_extra_loss_is_reported_and_ppo_still_learns():
