@@ -48,11 +48,10 @@ RECURRENT = {
     "lambda_": 0.97,
     "lr": "3e-3:0:150000",
     "hidden": [64],
-    "memory_size": 32,
-    "sequence_length": 8,
     "norm_obs": True,
     "norm_rewards": True,
 }
+GRU = {"memory": "gru", "memory_size": 32, "sequence_length": 8}
 
 TASKS = {
     "ppo-cartpole": Task("ppo", "CartPole-v1", seeds=5),
@@ -63,7 +62,7 @@ TASKS = {
     "dqn-cartpole": Task("dqn", "CartPole-v1"),
     "a2c-cartpole": Task("a2c", "CartPole-v1"),
     "discrete-sac-cartpole": Task("discrete-sac", "CartPole-v1"),
-    "ppo-gru-hidden-cartpole": Task("ppo", HIDDEN, changes={**RECURRENT, "memory": "gru"}, steps=150_000),
+    "ppo-gru-hidden-cartpole": Task("ppo", HIDDEN, changes=RECURRENT | GRU, steps=150_000),
     "ppo-plain-hidden-cartpole": Task("ppo", HIDDEN, changes=RECURRENT, steps=150_000),
     "sac-hindsight-pointmaze": Task("sac", "PointMaze_UMaze-v3"),
     "ppo-halfcheetah": Task("ppo", "HalfCheetah-v4", episodes=10),

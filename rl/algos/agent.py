@@ -256,6 +256,7 @@ class Agent(Generic[ConfigT, PolicyT]):
         has_cnn = has_image(self.policy.observation_space) and self.networks.encoder is None
         self._only_with(has_heads, "a built-in actor or critic", "hidden", "activation")
         self._only_with(has_heads or has_cnn, "a built-in network", "layer_norm")
+        self._only_with(has_cnn, "the built-in image encoder", "image_features")
         self._only_with(self.policy.normalizer.enabled, "Box observations other than images", "norm_obs")
 
         groups = [part.parameters for part in parts.values() if isinstance(part, Adam)]

@@ -64,6 +64,8 @@ class OnPolicyAgent(Agent[ConfigT, ActorCritic]):
         )
 
     def build(self, architecture: Architecture) -> None:
+        self._only_with(self.config.memory, "memory", "memory_size", "sequence_length")
+        self._only_with(isinstance(architecture.action_space, spaces.Box), "Box actions", "log_std")
         self.optimizer = self.make_optimizer(self.policy.parameters(), eps=1e-5)
 
     def make_data(self, seed: int) -> RolloutDataManager:

@@ -76,11 +76,11 @@ eval_period = "none"
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "cp1252"])
 def test_flags_override_the_file_which_overrides_the_preset(command, encoding):
     Path("my.toml").write_text(CONFIG, encoding=encoding, newline="\r\n")
-    flags = "--hidden", 3, 2, "--log-std=-1", "--norm-obs", "--no-norm-advantages", "--time_limit", 6
+    flags = "--hidden", 3, 2, "--value-coef=1", "--norm-obs", "--no-norm-advantages", "--time_limit", 6
     command(*CARTPOLE, "--config", "my.toml", *flags, "--out", "run")
     run = run_file()
     from_file = {"num_envs": 2, "rollout_length": 8, "lambda_": 0.5, "lr": rl.LinearSchedule(1e-3, 0, 10_000)}
-    from_flags = {"hidden": (3, 2), "log_std": -1, "norm_obs": True, "norm_advantages": False}
+    from_flags = {"hidden": (3, 2), "value_coef": 1, "norm_obs": True, "norm_advantages": False}
     assert run["config"] == rl.preset("ppo", "CartPole-v1", **from_file, **from_flags).to_dict()
     assert (run["steps"], run["seed"], run["train"]["eval_period"]) == (16, 3, None)
     assert (run["env"]["time_limit"], run["env"]["args"]) == (6, {"sutton_barto_reward": True})
@@ -188,7 +188,8 @@ def test_stored_arguments_that_reach_outside_are_not_used_unless_given_again(com
 
     monkeypatch.setitem(gym.registry, env_id, gym.envs.registration.EnvSpec(env_id, stand_in))
     given = "--env-arg", 'command=["game", "-x"]', "--env-arg", "host=game-pc"
-    command("train", "ppo", env_id, *TINY_PPO, "--episodes-per-update", 1, *given, "--steps", 16, "--out", "run")
+    defaults = "--episodes-per-update", 1, "--image-features", 512
+    command("train", "ppo", env_id, *TINY_PPO, *defaults, *given, "--steps", 16, "--out", "run")
     for words in ["resume", "run"], ["eval", "run"], ["record", "run", "x.mp4"]:
         for extra in [], ["--env", env_id], ["--env", env_id, *given[2:]]:
             made.clear()
