@@ -6,17 +6,25 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from rl._settings import LinearSchedule
     from rl.eval import rl_evaluate, rl_record
-    from rl.run import load, load_policy, preset, save, train
+    from rl.run.algorithms import preset
+    from rl.run.checkpoints import load, load_policy, save
+    from rl.run.train import train
 
 __all__ = ["LinearSchedule", "load", "load_policy", "preset", "rl_evaluate", "rl_record", "save", "train"]
 
-_HOMES = {"LinearSchedule": "rl._settings", "rl_evaluate": "rl.eval", "rl_record": "rl.eval"}
+_HOMES = {
+    "LinearSchedule": "rl._settings",
+    **dict.fromkeys(["rl_evaluate", "rl_record"], "rl.eval"),
+    **dict.fromkeys(["load", "load_policy", "save"], "rl.run.checkpoints"),
+    "preset": "rl.run.algorithms",
+    "train": "rl.run.train",
+}
 
 
 def __getattr__(name: str) -> Any:
     # On first use, so that importing one algorithm doesn't load every layer above it.
     if name in __all__:
-        return getattr(importlib.import_module(_HOMES.get(name, "rl.run")), name)
+        return getattr(importlib.import_module(_HOMES[name]), name)
     if name in ("algos", "data", "envs", "errors", "eval", "nn", "run", "types"):
         return importlib.import_module(f"rl.{name}")
     raise AttributeError(f"module 'rl' has no attribute {name!r}")

@@ -5,6 +5,7 @@ import dataclasses
 import importlib
 import inspect
 import json
+import operator
 import pkgutil
 from pathlib import Path
 
@@ -12,6 +13,7 @@ import pytest
 
 import rl
 from rl.cli.main import make_parser
+from rl.run.algorithms import ALGORITHMS
 
 SNAPSHOT = Path(__file__).with_name("public_api.json")
 
@@ -92,6 +94,18 @@ def breaks(released, current):
             was, now = old.get(key), current[name].get(key)
             if was != now and (was is not None or " = " not in now):
                 yield f"{name}: {key} was {was} and is now {now}"
+
+
+def test_the_documented_attributes_exist():
+    """These are made in `__init__`, where the snapshot can't see them."""
+    shared = "config device env generator peers policy seed data.env data.nenv data.steps"
+    on_policy = "optimizer data.storage.lengths policy.evaluate"
+    actor_critic = "actor_optimizer critic_optimizer critics data.buffer.n data.buffer.buffers"
+    own = {"ppo": on_policy, "a2c": on_policy, "dqn": "optimizer target data.buffer.n"}
+    for name, algo in ALGORITHMS.items():
+        agent = algo("CartPole-v1" if name in ("dqn", "discrete-sac") else "Pendulum-v1", seed=0)
+        found = operator.attrgetter(*shared.split(), *own.get(name, actor_critic).split())(agent)
+        assert all(value is not None for value in found)
 
 
 def test_nothing_released_has_changed():

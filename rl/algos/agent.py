@@ -2,7 +2,6 @@
 
 import dataclasses
 import math
-import warnings
 from collections import defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -17,14 +16,13 @@ from rl._machine import Device, resolve_device
 from rl._settings import Count, Fraction, Natural, Positive, Schedule, checked
 from rl._spaces import Space, require_action_space, space_tree
 from rl._support import require
+from rl.algos.checks import check_config, check_networks
 from rl.algos.state import is_state, restored, state_of
 from rl.data.episodes import Episode
 from rl.data.manager import DataManager
 from rl.envs.ensure import EnvLike, ensure_vec_env, is_source
 from rl.errors import DivergenceError
-from rl.nn.architecture import Architecture, NetworkConfig, Networks, Tower
-from rl.nn.encoders import has_image
-from rl.nn.mlp import MLP
+from rl.nn.architecture import Architecture, NetworkConfig, Networks
 from rl.nn.optimizer import Adam
 from rl.nn.peers import ALONE, Peers
 from rl.nn.policies import Policy
@@ -78,7 +76,7 @@ class Agent(Generic[ConfigT, PolicyT]):
         distributed: bool = False,
     ) -> None:
         config = config or self.config_class()  # type: ignore[assignment]
-        self._check_config(config)
+        check_config(type(self).__name__, self.config_class, config)
         assert config is not None
         self.config: ConfigT = config
         self.seed: int = checked(
@@ -102,7 +100,7 @@ class Agent(Generic[ConfigT, PolicyT]):
                 )
                 self.policy: PolicyT = self.place(self.make_policy(architecture, config))
                 self.build(architecture)
-            self._check_networks()
+            check_networks(vars(self))
             self.data = self.make_data(self._data_seed)
         except BaseException:
             Agent.close(self)
@@ -227,48 +225,6 @@ class Agent(Generic[ConfigT, PolicyT]):
                 part.set_state(saved) if same_kind else part.manual_seed(self._data_seed + state["data"]["steps"])
             else:
                 setattr(self, name, restored(part, saved, self.device))
-
-    @classmethod
-    def _check_config(cls, config: Any) -> None:
-        kind, given = cls.config_class, type(config)
-        require(
-            isinstance(config, kind),
-            f"{cls.__name__} takes a {kind.__module__}.{kind.__name__}, not a {given.__module__}.{given.__name__}",
-        )
-        unknown = sorted(given.__dataclass_fields__.keys() - kind.__dataclass_fields__.keys())
-        require(
-            not unknown,
-            f"{cls.__name__} doesn't know {', '.join(unknown)}: use a class whose config_class is {given.__name__}",
-        )
-
-    def _only_with(self, is_met: object, condition: str, *settings: str) -> None:
-        """Refuse `settings` that were changed although they would do nothing."""
-        for name in () if is_met else settings:
-            default = self.config.__dataclass_fields__[name].default
-            require(getattr(self.config, name) == default, f"{name} needs {condition}: else leave it at {default!r}")
-
-    def _check_networks(self) -> None:
-        """Refuse settings that no network uses, and warn of networks that nothing trains."""
-        parts = vars(self)
-        networks = {name: part for name, part in parts.items() if isinstance(part, nn.Module)}
-        modules = nn.ModuleList(networks.values()).modules()
-        has_heads = any(isinstance(module, Tower) and isinstance(module.head, MLP) for module in modules)
-        has_cnn = has_image(self.policy.observation_space) and self.networks.encoder is None
-        self._only_with(has_heads, "a built-in actor or critic", "hidden", "activation")
-        self._only_with(has_heads or has_cnn, "a built-in network", "layer_norm")
-        self._only_with(has_cnn, "the built-in image encoder", "image_features")
-        self._only_with(self.policy.normalizer.enabled, "Box observations other than images", "norm_obs")
-
-        groups = [part.parameters for part in parts.values() if isinstance(part, Adam)]
-        for part in parts.values():
-            if isinstance(part, torch.optim.Optimizer):
-                groups += [group["params"] for group in part.param_groups]
-        trained = {parameter for group in groups for parameter in group}
-        for name, part in parts.items():
-            own = networks[name].parameters() if name in networks else [part] * isinstance(part, Tensor)
-            if any(parameter.requires_grad and parameter not in trained for parameter in own):
-                message = f"no optimiser trains self.{name}: give it to one in build(), or call requires_grad_(False)"
-                warnings.warn(message, stacklevel=3)
 
     @classmethod
     def _check_spaces(cls, observation_space: Space, action_space: Space) -> None:

@@ -8,6 +8,7 @@ from gymnasium import spaces
 from torch import Tensor
 
 from rl._tree import detach
+from rl.algos.checks import only_with
 from rl.algos.off_policy import OffPolicyAgent, OffPolicyConfig, td_loss
 from rl.data.replay import ReplayBufferDataManager
 from rl.nn.architecture import Architecture
@@ -49,7 +50,7 @@ class DDPG(OffPolicyAgent[ConfigT, DeterministicPolicy]):
         return DeterministicPolicy(architecture)
 
     def build(self, architecture: Architecture) -> None:
-        self._only_with(self.config.noise == "ou", 'noise="ou"', "noise_theta")
+        only_with(self.config, self.config.noise == "ou", 'noise="ou"', "noise_theta")
         self.critics = self.place(Critics(architecture, self.policy, self._num_critics))
         self.actor_optimizer = self.make_optimizer(self.policy.actor.parameters())
         self.critic_optimizer = self.make_optimizer(self.critics.parameters())

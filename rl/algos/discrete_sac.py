@@ -8,6 +8,7 @@ from gymnasium import spaces
 from torch import Tensor
 
 from rl._tree import detach
+from rl.algos.checks import only_with
 from rl.algos.off_policy import OffPolicyAgent, OffPolicyConfig, td_loss
 from rl.algos.sac import temperature_loss
 from rl.nn.architecture import Architecture
@@ -48,7 +49,7 @@ class DiscreteSAC(OffPolicyAgent[DiscreteSACConfig, CategoricalPolicy]):
         return CategoricalPolicy(architecture)
 
     def build(self, architecture: Architecture) -> None:
-        self._only_with(self.config.learn_temperature, "learn_temperature", "target_entropy_share")
+        only_with(self.config, self.config.learn_temperature, "learn_temperature", "target_entropy_share")
         self.critics = self.place(Critics(architecture, self.policy, count=2))
         self.target_critics = Target(self.critics)
         self.log_temperature = torch.tensor(math.log(self.config.temperature), device=self.device, requires_grad=True)

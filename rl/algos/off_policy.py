@@ -13,6 +13,7 @@ from rl._spaces import Space
 from rl._support import require
 from rl._tree import Batch, Tree, leaves
 from rl.algos.agent import Agent, AgentConfig, PolicyT
+from rl.algos.checks import only_with
 from rl.data.hindsight import Strategy
 from rl.data.replay import ReplayBufferDataManager
 from rl.data.replay_buffer import BatchedReplayBuffer, ReplayBuffer
@@ -78,8 +79,8 @@ class OffPolicyAgent(Agent[ConfigT, PolicyT]):
         require(
             config.update_period or self.peers.size == 1, "ranks must make equal numbers of updates: set update_period"
         )
-        self._only_with(config.priority_alpha, "a priority_alpha above 0", "priority_beta")
-        self._only_with(config.hindsight, "hindsight", "hindsight_share")
+        only_with(self.config, config.priority_alpha, "a priority_alpha above 0", "priority_beta")
+        only_with(self.config, config.hindsight, "hindsight", "hindsight_share")
         history = self.env.traits.stack_size or 1
         shapes = [leaf.shape for leaf in leaves(self.policy.normalizer.structure)]
         if any(shape[:1] != (history,) for shape in shapes):  # another wrapper has rearranged the stack

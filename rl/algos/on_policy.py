@@ -9,6 +9,7 @@ from torch import Tensor
 from rl._settings import Count, Fraction, NonNegative, Positive, Schedule
 from rl._tree import Batch, Tree
 from rl.algos.agent import Agent, AgentConfig
+from rl.algos.checks import only_with
 from rl.data.rollout import RolloutDataManager
 from rl.nn.actor_critic import ActorCritic
 from rl.nn.architecture import Architecture
@@ -64,8 +65,8 @@ class OnPolicyAgent(Agent[ConfigT, ActorCritic]):
         )
 
     def build(self, architecture: Architecture) -> None:
-        self._only_with(self.config.memory, "memory", "memory_size", "sequence_length")
-        self._only_with(isinstance(architecture.action_space, spaces.Box), "Box actions", "log_std")
+        only_with(self.config, self.config.memory, "memory", "memory_size", "sequence_length")
+        only_with(self.config, isinstance(architecture.action_space, spaces.Box), "Box actions", "log_std")
         self.optimizer = self.make_optimizer(self.policy.parameters(), eps=1e-5)
 
     def make_data(self, seed: int) -> RolloutDataManager:

@@ -8,6 +8,7 @@ from gymnasium import spaces
 from torch import Tensor
 
 from rl._tree import detach
+from rl.algos.checks import only_with
 from rl.algos.off_policy import OffPolicyAgent, OffPolicyConfig, td_loss
 from rl.nn.architecture import Architecture
 from rl.nn.optimizer import Target, frozen
@@ -47,7 +48,7 @@ class SAC(OffPolicyAgent[SACConfig, SquashedGaussianPolicy]):
 
     def build(self, architecture: Architecture) -> None:
         config = self.config
-        self._only_with(config.learn_temperature, "learn_temperature", "target_entropy")
+        only_with(self.config, config.learn_temperature, "learn_temperature", "target_entropy")
         self.critics = self.place(Critics(architecture, self.policy, count=2))
         self.target_critics = Target(self.critics)
         self.log_temperature = torch.tensor(math.log(config.temperature), device=self.device, requires_grad=True)

@@ -3,6 +3,7 @@
 from rl.nn.actor_critic import Evaluation
 from rl.nn.architecture import Networks
 from rl.nn.optimizer import Adam
+from rl.nn.peers import Peers
 from rl.nn.policies import Policy, PolicyOutput
 
-__all__ = ["Adam", "Evaluation", "Networks", "Policy", "PolicyOutput"]
+__all__ = ["Adam", "Evaluation", "Networks", "Peers", "Policy", "PolicyOutput"]

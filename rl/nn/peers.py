@@ -11,11 +11,14 @@ from rl._support import require
 
 @dataclass(frozen=True)
 class Peers:
+    """This process's `rank` among `size`. Every rank must make the same calls, in the same order."""
+
     rank: int = 0
     size: int = 1
 
     @classmethod
     def of_process_group(cls) -> "Peers":
+        """The ranks of torch.distributed's default group."""
         require(
             dist.is_available() and dist.is_initialized(),
             "distributed=True needs a process group: call torch.distributed.init_process_group first",
@@ -36,12 +39,15 @@ class Peers:
         return shared.to(tensor.device)
 
     def mean(self, value: float) -> float:
+        """The mean over the ranks."""
         return value if self.size == 1 else float(self.sum(torch.tensor(value, dtype=torch.float64))) / self.size
 
     def any(self, flag: bool) -> bool:
+        """Whether it is true on any rank."""
         return self.mean(float(flag)) > 0
 
     def barrier(self) -> None:
+        """Wait for all the ranks."""
         self.mean(0.0)
 
     def from_first(self, tensor: Tensor) -> Tensor:

@@ -1,12 +1,11 @@
-"""Training runs: the loop, its parts, checkpoints and presets."""
+"""The parts of `rl.train`, for a loop of your own."""
 
-from rl.run.algorithms import preset
 from rl.run.background import BackgroundLearner
-from rl.run.checkpoints import Checkpointer, load, load_policy, save
+from rl.run.checkpoints import Checkpointer
 from rl.run.evaluator import Evaluator
 from rl.run.logs import Logger
 from rl.run.progress import ProgressBar
-from rl.run.train import TrainConfig, train
+from rl.run.train import TrainConfig
 from rl.run.tuning import best_threads, tune_process
 
 __all__ = [
@@ -17,10 +16,5 @@ __all__ = [
     "ProgressBar",
     "TrainConfig",
     "best_threads",
-    "load",
-    "load_policy",
-    "preset",
-    "save",
-    "train",
     "tune_process",
 ]

@@ -28,10 +28,10 @@ from rl.run.description import describe, stored_algorithm, stored_config, stored
 from rl.run.run_folder import BOOKMARKS, RUN_FILE, flushed_bookmarks, join_run
 
 
-def save(agent: AnyAgent, path: PathLike, *, buffer: bool = True) -> None:
-    """Write a checkpoint to the folder `path`, whole or not at all. `buffer=False` leaves out the replay buffer."""
+def save(agent: AnyAgent, path: PathLike, *, save_buffer: bool = True) -> None:
+    """Write a checkpoint to the folder `path`, whole or not at all, with the replay buffer if `save_buffer`."""
     require(not Path(path, RUN_FILE).exists(), f"{path} holds a run: save to a folder of its own")
-    save_as(agent, path, buffer, agent.peers)
+    save_as(agent, path, save_buffer, agent.peers)
 
 
 def save_as(agent: AnyAgent, path: PathLike, buffer: bool, peers: Peers, **notes: Any) -> None:
@@ -123,7 +123,7 @@ def restore_policy(
 
 
 class Checkpointer:
-    """Keeps an agent's latest few checkpoints in `folder`, where `load(folder)` finds them.
+    """Keeps an agent's latest few checkpoints in the folder `out`, where `load(out)` finds them.
 
     One is due every `period` steps, and after `seconds` without one. A folder that holds another agent's run
     is refused.
@@ -132,14 +132,14 @@ class Checkpointer:
     def __init__(
         self,
         agent: AnyAgent,
-        folder: PathLike,
+        out: PathLike,
         *,
         period: int | None = None,
         seconds: float | None = 300.0,
         keep: int = 3,
-        buffer: bool = True,
+        save_buffer: bool = True,
     ) -> None:
-        self._agent, self._folder, self._buffer = agent, Path(folder), buffer
+        self._agent, self._folder, self._buffer = agent, Path(out), save_buffer
         self._period: int | None = checked("period", period, Count | None)
         self._seconds: float | None = checked("seconds", seconds, Positive | None)
         self._keep: int = checked("keep", keep, Count)
@@ -170,7 +170,7 @@ class Checkpointer:
         self.saved_steps, self._saved_time = agent.steps, time.monotonic()
 
     def save_if_best(self, score: float) -> None:
-        """Keep the agent as `folder/best`, without its replay buffer, unless a higher score is there."""
+        """Keep the agent as `out/best`, without its replay buffer, unless a higher score is there."""
         best, score = self._folder / "best", checked("score", score, float)
         with self._agent.data.collector.stopwatch.measure("logging"):
             with contextlib.suppress(CheckpointError):

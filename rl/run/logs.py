@@ -27,7 +27,7 @@ SATURATED, SATURATED_STEPS = 0.95, 3000
 
 
 class Logger:
-    """Writes `monitor.csv` and `metrics.csv` in `folder`, or with None, only keeps the latest figures.
+    """Writes `monitor.csv` and `metrics.csv` in the folder `out`, or with None, only keeps the figures.
 
     Call `add` after each update, and `write` when a row `is_due`, every `period` steps. The logs of a loaded
     agent are cut back to where it was saved. A folder that holds another agent's run is refused.
@@ -36,7 +36,7 @@ class Logger:
     def __init__(
         self,
         agent: AnyAgent,
-        folder: PathLike | None,
+        out: PathLike | None,
         *,
         period: int = 1000,
         info_keys: Iterable[str] = (),
@@ -57,8 +57,8 @@ class Logger:
         self._board: Any = None
         self.latest: dict[str, float] = {}
         """The last row."""
-        if folder is not None and agent.peers.rank == 0:
-            self._open(Path(folder), tensorboard)
+        if out is not None and agent.peers.rank == 0:
+            self._open(Path(out), tensorboard)
 
     @property
     def is_due(self) -> bool:

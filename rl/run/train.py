@@ -141,7 +141,7 @@ class _Loop:
             period=config.checkpoint_period,
             seconds=config.checkpoint_seconds,
             keep=config.keep_checkpoints,
-            buffer=config.save_buffer,
+            save_buffer=config.save_buffer,
         )
         self.bar = (
             stack.enter_context(contextlib.closing(ProgressBar(agent, steps))) if config.progress and is_first else None
