@@ -140,7 +140,7 @@ def in_fresh_process(function, *arguments):
     return json.loads(finished.stdout.splitlines()[-1])
 
 
-def throughput():
+def throughput(only):
     results = {}
     counts = [count for count in (1, 2, 4, 8, 16) if count <= len(os.sched_getaffinity(0))]
     print(
@@ -149,6 +149,8 @@ def throughput():
         + "|"
     )
     for name, work in WORK.items():
+        if only not in name:
+            continue
         threads = {
             library: max(
                 counts, key=lambda count: in_fresh_process(measure_throughput, name, library, count, None)["rate"]
@@ -176,11 +178,11 @@ def throughput():
     return results
 
 
-def solve():
+def solve(only):
     """Networks of 64 units run on one thread. SB3's SAC of 256 gets the count that won its throughput trial."""
     results, trials = {}, json.loads((RESULTS / "speed_throughput.json").read_text())
     print("| Goal | Entry | Median seconds | Median steps | Ours is sooner by |\n" + "|---" * 5 + "|")
-    for name in GOALS:
+    for name in (name for name in GOALS if only in name):
         results[name] = runs = {"ours": [], "zoo": [], "sb3 with our preset": []}
         for seed in SOLVE_SEEDS:
             for entry, found in runs.items():
@@ -199,14 +201,17 @@ def solve():
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("parts", nargs="*", metavar="PART", help="throughput or solve; both by default")
+    parser.add_argument("--only", default="", help="just the rows whose names have this text")
     parser.add_argument("--child", help=argparse.SUPPRESS)
     args = parser.parse_args()
     if args.child:
         name, *arguments = json.loads(args.child)
         return print(json.dumps(globals()[name](*arguments)))
     for part in args.parts or ["throughput", "solve"]:
-        results = {"throughput": throughput, "solve": solve}[part]()
-        (RESULTS / f"speed_{part}.json").write_text(json.dumps(results, indent=1) + "\n")
+        results = {"throughput": throughput, "solve": solve}[part](args.only)
+        file = RESULTS / f"speed_{part}.json"
+        earlier = json.loads(file.read_text()) if file.exists() else {}
+        file.write_text(json.dumps(earlier | results, indent=1) + "\n")
 
 
 if __name__ == "__main__":

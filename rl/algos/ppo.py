@@ -32,8 +32,9 @@ class PPOConfig(OnPolicyConfig):
 
 def clipped_surrogate_loss(ratio: Tensor, advantage: Tensor, clip_range: float) -> Tensor:
     """-E[min(r A, clip(r, 1 - e, 1 + e) A)]"""
-    clipped_ratio = ratio.clamp(1 - clip_range, 1 + clip_range)
-    return -torch.minimum(ratio * advantage, clipped_ratio * advantage).mean()
+    # The clipped term is the smaller one only where it is flat, so it needs no gradient.
+    clipped = ratio.detach().clamp(1 - clip_range, 1 + clip_range) * advantage
+    return -(ratio * advantage).clamp(max=clipped).mean()
 
 
 def value_loss(value: Tensor, target: Tensor, old_value: Tensor, clip_range: float | None) -> Tensor:

@@ -42,6 +42,7 @@ class RolloutStorage:
         self.lengths = [0] * self.num_envs
         """How many steps each environment has stored."""
         self._arrays: Batch = {}
+        self._row_bytes = 1
         self._capacity = self.num_steps or FIRST_CAPACITY
         self._batch: Batch | None = None
 
@@ -127,9 +128,10 @@ class RolloutStorage:
             batch["restart"][::sequence_length] = True
             order = (order[:, None] * sequence_length + torch.arange(sequence_length)).flatten()
             order = torch.cat([order, torch.arange(len(order), len(self))])
-        row_bytes = sum(leaf.nbytes for leaf in leaves(batch)) // len(self)
-        for rows in order.to(self.device).split(batch_size * max(GATHER_BYTES // (row_bytes * batch_size), 1)):
-            yield from _split(batch, rows, batch_size)
+        order = order.to(self.device)
+        at_once = batch_size * max(GATHER_BYTES // (self._row_bytes * batch_size), 1)
+        for start in range(0, len(order), at_once):
+            yield from _split(batch, order[start : start + at_once], batch_size)
 
     def _allocate(self, key: str, rows: Tree) -> None:
         require_rows({key: rows}, self.num_envs)
@@ -137,6 +139,7 @@ class RolloutStorage:
             require(type(rows) is np.ndarray, f"a rollout needs one {key!r} for each step")
             rows = rows.astype(np.float32)  # a first reward of 0 must not make them all integers
         self._arrays[key] = zeros_like_rows(rows, self.num_envs, self._capacity)
+        self._row_bytes += sum(leaf.nbytes for leaf in leaves(rows)) // self.num_envs
 
     def _grow(self) -> None:
         require(
@@ -147,6 +150,9 @@ class RolloutStorage:
 
 
 def _split(batch: Batch, rows: Tensor, batch_size: int) -> Iterator[Batch]:
+    if len(rows) <= batch_size:
+        yield tree_map(lambda leaf: leaf.index_select(0, rows), batch)
+        return
     pieces = tree_map(lambda leaf: list(leaf.index_select(0, rows).split(batch_size)), batch)
     for index in range(-(-len(rows) // batch_size)):
         yield {key: piece[index] if type(piece) is list else take(piece, index) for key, piece in pieces.items()}

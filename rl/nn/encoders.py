@@ -36,7 +36,8 @@ def has_image(space: Space) -> bool:
 class Flatten(nn.Module):
     def forward(self, obs: Tensor) -> Tensor:
         # Always a copy: NumPy's memory has any alignment, and a matrix product's rounding can depend on that.
-        return (obs if obs.ndim == 2 else obs.reshape(obs.shape[0], -1)).to(torch.float32, copy=True)
+        flat = obs if obs.ndim == 2 else obs.reshape(obs.shape[0], -1)
+        return flat.clone() if flat.dtype is torch.float32 else flat.float()
 
 
 class OneHot(nn.Module):

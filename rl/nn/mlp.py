@@ -11,6 +11,7 @@ from rl.nn.linear import Linear, affine, is_plain, product
 
 ACTIVATIONS: dict[str, type[nn.Module]] = {"tanh": nn.Tanh, "relu": nn.ReLU, "elu": nn.ELU}
 SIGMOID_FROM = 1024  # elements; from here on, tanh(x) = 2 sigmoid(2x) - 1 is faster than torch's tanh
+HOOKS = "_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks"
 MINUS_ONE = torch.tensor(-1.0, dtype=torch.float32, device="cpu")
 
 _tanh_backward = torch.ops.aten.tanh_backward.default
@@ -19,6 +20,8 @@ _relu_backward = torch.ops.aten.threshold_backward.default
 
 class MLP(nn.Sequential):
     """An `nn.Sequential`. It runs as one, too, once it has hooks or layers other than the plain ones."""
+
+    _planned_for: list[Any] | None = None
 
     @classmethod
     def of(cls, inputs: int, hidden: Sequence[int], outputs: int, activation: str, layer_norm: bool) -> Self:
@@ -33,7 +36,7 @@ class MLP(nn.Sequential):
         if plan is None:
             output: Tensor = super().forward(input)  # type: ignore[no-untyped-call]
         elif torch.is_grad_enabled():
-            output = _Fused.apply(plan[0], input, *plan[1])  # type: ignore[no-untyped-call]
+            output = _apply_fused(plan[0], input, *plan[1])
         else:
             output = _layer_outputs(plan[0], input, plan[1])[-1]
         return output
@@ -41,16 +44,16 @@ class MLP(nn.Sequential):
     def _plan(self) -> tuple[bool, list[Any]] | None:
         """Whether the activation is ReLU, and the weights and biases; or None if this can't be fused."""
         layers: list[Any] = list(self._modules.values())
-        activation = type(layers[1]) if len(layers) > 1 else nn.ReLU
-        if activation not in (nn.ReLU, nn.Tanh) or len(layers) % 2 == 0:
+        key = [*layers, *map(type, layers)]
+        if key != self._planned_for:  # this runs at every step, so what follows from the layers is kept
+            self._planned_for, self._relu = key, len(layers) == 1 or type(layers[1]) is nn.ReLU
+            pattern = [Linear, nn.ReLU if self._relu else nn.Tanh] * (len(layers) // 2) + [Linear]
+            self._is_fusible = key[len(layers) :] == pattern
+            self._hooks = [vars(layer)[name] for layer in layers for name in HOOKS]
+            self._weights = [layer._parameters for layer in layers[::2]]
+        if not self._is_fusible or any(self._hooks):
             return None
-        parameters: list[Any] = []
-        for index, layer in enumerate(layers):
-            has_hooks = layer._forward_hooks or layer._forward_pre_hooks or layer._backward_hooks
-            if has_hooks or type(layer) is not (activation if index % 2 else Linear):
-                return None
-            parameters += layer._parameters.values()
-        return activation is nn.ReLU, parameters
+        return self._relu, [parameter for layer in self._weights for parameter in layer.values()]
 
 
 def _layer_outputs(relu: bool, inputs: Tensor, parameters: Sequence[Tensor]) -> list[Tensor]:
@@ -92,6 +95,10 @@ class _Fused(torch.autograd.Function):
             elif wanted[0]:
                 gradients[0] = product(gradient, parameters[0])
         return None, *gradients
+
+
+# `Function.apply` without its Python prelude, which only serves `torch.func`.
+_apply_fused = super(torch.autograd.Function, _Fused).apply
 
 
 def _differentiable_gradients(

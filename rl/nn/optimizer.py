@@ -38,6 +38,8 @@ class Adam:
         size = sum(parameter.numel() for parameter in self.parameters)
         self.weights, self._gradient, self._mean, self._square = [self.parameters[0].new_zeros(size) for _ in range(4)]
         self._step = self.weights.new_zeros((), dtype=torch.float32)
+        # As tensors, since torch converts a Python number anew in each operation.
+        self._one, self._tiny, self._limit = self._step.new_tensor([1.0, 1e-6, max_grad_norm or 1.0])
         for parameter, view in zip(self.parameters, self._views(self.weights), strict=True):
             parameter.data = view.copy_(peers.from_first(parameter.detach()))
         self._addresses = list(map(Tensor.data_ptr, self.parameters))
@@ -55,8 +57,8 @@ class Adam:
             self.peers.sum(gradient).div_(self.peers.size)
         if self.max_grad_norm is not None:
             norm = torch.linalg.vector_norm(gradient)
-            gradient = gradient / norm.add_(1e-6).div_(self.max_grad_norm).clamp_(min=1.0)
-        self._step += 1
+            gradient = gradient / norm.add_(self._tiny).div_(self._limit).clamp_min_(self._one)
+        self._step.add_(self._one)
         self._apply(gradient, self.lr() if callable(self.lr) else self.lr)
 
     def reset(self) -> None:

@@ -50,7 +50,8 @@ class Policy(nn.Module):
 
     def features(self, obs: Tree) -> Tree:
         """What the actor and the critics take, from raw observations."""
-        return self.encoder(self.normalizer(obs))
+        normalizer = self.normalizer
+        return self.encoder(normalizer(obs) if normalizer.enabled else obs)
 
     def forward(
         self,

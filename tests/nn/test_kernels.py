@@ -54,6 +54,16 @@ def test_hooks_and_torch_func_see_ordinary_layers():
     assert seen == [(3, 8)]
 
 
+def test_a_copied_or_changed_perceptron_uses_its_own_layers():
+    original, inputs = MLP.of(4, (8,), 2, "tanh", layer_norm=False), torch.randn(3, 4)
+    original(inputs)
+    network = copy.deepcopy(original)
+    network[0].weight = nn.Parameter(torch.randn(8, 4))
+    torch.testing.assert_close(network(inputs), nn.Sequential(*network)(inputs))
+    network[1] = nn.GELU()
+    torch.testing.assert_close(network(inputs), nn.Sequential(*network)(inputs))
+
+
 @pytest.mark.parametrize("failure", [None, "missing", "wrong"])
 def test_a_large_layer_is_right_with_onednn_and_falls_back_without(failure, monkeypatch, request):
     def broken(inputs, weight, bias, activation):
