@@ -60,4 +60,6 @@ class Priorities:
         for level in self._levels:
             level.flat[nodes] = weights
             nodes = nodes // FAN_OUT
+            if len(nodes) > len(level):  # a whole buffer at once would gather each group many times over
+                nodes = np.arange(len(level))
             weights = level[nodes].sum(1)  # summed afresh, so that no error builds up
