@@ -98,7 +98,7 @@ class _Fused(torch.autograd.Function):
 
 
 # `Function.apply` without its Python prelude, which only serves `torch.func`.
-_apply_fused = super(torch.autograd.Function, _Fused).apply
+_apply_fused: Any = super(torch.autograd.Function, _Fused).apply
 
 
 def _differentiable_gradients(
