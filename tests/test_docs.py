@@ -1,4 +1,5 @@
 import re
+import shutil
 from pathlib import Path
 
 import pytest
@@ -17,6 +18,8 @@ def anchors(page):
     "page", [page for page in PAGES if "```python" in page.read_text()], ids=lambda page: page.name
 )
 def test_the_code_on_each_page_runs(page, tmp_path, monkeypatch):
+    if page.name == "screen-games.md" and not shutil.which("tesseract"):
+        pytest.skip("not installed: tesseract")
     monkeypatch.chdir(tmp_path)
     (tmp_path / "examples").symlink_to(ROOT / "examples")
     monkeypatch.setenv("RL_HOST_TOKEN", "a-token-that-is-only-for-this-test")
