@@ -73,7 +73,7 @@ TASKS = {
     "td3-halfcheetah": Task("td3", "HalfCheetah-v4", episodes=10),
     "ddpg-halfcheetah": Task("ddpg", "HalfCheetah-v4", episodes=10),
     "discrete-sac-run-and-gun": Task("discrete-sac", "COOM/run_and_gun-v0", episodes=30, deterministic=False),
-    "ppo-run-and-gun": Task("ppo", "COOM/run_and_gun-v0", episodes=30, deterministic=False),
+    "ppo-run-and-gun": Task("ppo", "COOM/run_and_gun-v0", seeds=1, episodes=30, deterministic=False),
 }
 
 
