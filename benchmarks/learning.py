@@ -1,4 +1,4 @@
-"""Trains the presets on several seeds, and writes the table and the curves in docs/results.md.
+"""Trains the presets on several seeds, prints a table, and updates the results file and the docs' curves.
 
     python -m benchmarks.learning [NAME ...]
 
@@ -73,7 +73,7 @@ TASKS = {
     "td3-halfcheetah": Task("td3", "HalfCheetah-v4", episodes=10),
     "ddpg-halfcheetah": Task("ddpg", "HalfCheetah-v4", episodes=10),
     "discrete-sac-run-and-gun": Task("discrete-sac", "COOM/run_and_gun-v0", episodes=30, deterministic=False),
-    "ppo-run-and-gun": Task("ppo", "COOM/run_and_gun-v0", seeds=1, episodes=30, deterministic=False),
+    "ppo-run-and-gun": Task("ppo", "COOM/run_and_gun-v0", episodes=30, deterministic=False),
 }
 
 
@@ -118,7 +118,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("names", nargs="*", metavar="NAME", help=f"any of {', '.join(TASKS)}; all by default")
     parser.add_argument("--seed", type=int, help="run this one seed of one task, in this process")
-    parser.add_argument("--report", action="store_true", help="only write the table and the curves")
+    parser.add_argument("--report", action="store_true", help="only report the finished runs")
     args = parser.parse_args()
     if args.seed is not None:
         return run_one(*args.names, args.seed)

@@ -42,27 +42,27 @@ FIGURES = {
 
 
 def report(tasks, runs: Path, results_file: Path) -> None:
-    finished = {name: sorted(path.parent for path in (runs / name).glob("seed*/result.json")) for name in tasks}
+    """Tasks with a seed still to run keep their earlier results, and so do the figures that show them."""
+    planned = {name: [runs / name / f"seed{seed}" for seed in range(task.seeds)] for name, task in tasks.items()}
+    finished = {name: seeds for name, seeds in planned.items() if all((s / "result.json").exists() for s in seeds)}
     results = {
         name: [json.loads((folder / "result.json").read_text()) for folder in folders]
         for name, folders in finished.items()
-        if folders
     }
-    results_file.parent.mkdir(exist_ok=True)
-    results_file.write_text(json.dumps(results, indent=1) + "\n")
+    results_file.write_text(json.dumps(json.loads(results_file.read_text()) | results, indent=1) + "\n")
     print("| Run | Steps | Figure | Mean | Each seed |\n|---|---|---|---|---|")
     for name, seeds in results.items():
         for key in (key for key in ("eval_return", "train_return", "success", "kills") if key in seeds[0]):
             values = [seed[key] for seed in seeds]
             each = ", ".join(f"{value:.4g}" for value in values)
             print(f"| {name} | {seeds[0]['steps']:,} | {key} | {sum(values) / len(values):.4g} | {each} |")
-    IMAGES.mkdir(exist_ok=True)
     for name, panels in FIGURES.items():
+        if any(task not in finished for _, _, curves in panels for task in curves.values()):
+            continue
         rows, columns = (2, 2) if len(panels) == 4 else (1, len(panels))
         figure = Figure(figsize=(max(4.4 * columns, 6), 3.2 * rows), layout="constrained")
         for axes, (title, metric, curves) in zip(
             figure.subplots(rows, columns, squeeze=False).flat, panels, strict=True
         ):
-            if found := {label: finished[task] for label, task in curves.items() if finished[task]}:
-                draw_runs(axes, found, metric=metric, title=title)
+            draw_runs(axes, {label: finished[task] for label, task in curves.items()}, metric=metric, title=title)
         figure.savefig(IMAGES / f"{name}.png", dpi=90)
