@@ -97,11 +97,12 @@ def breaks(released, current):
 
 
 def test_the_documented_attributes_exist():
-    """These are made in `__init__`, where the snapshot can't see them."""
-    shared = "config device env generator peers policy seed data.env data.nenv data.steps"
+    """These are made in `__init__` or belong to unlisted classes, where the snapshot can't see them."""
+    shared = "config device env.get_images generator peers policy seed data.env data.nenv data.steps"
     on_policy = "optimizer data.storage.lengths policy.evaluate"
     actor_critic = "actor_optimizer critic_optimizer critics data.buffer.n data.buffer.buffers"
     own = {"ppo": on_policy, "a2c": on_policy, "dqn": "optimizer target data.buffer.n"}
+    own |= dict.fromkeys(["sac", "discrete-sac"], f"{actor_critic} log_temperature")
     for name, algo in ALGORITHMS.items():
         agent = algo("CartPole-v1" if name in ("dqn", "discrete-sac") else "Pendulum-v1", seed=0)
         found = operator.attrgetter(*shared.split(), *own.get(name, actor_critic).split())(agent)
@@ -110,6 +111,10 @@ def test_the_documented_attributes_exist():
 
 def test_nothing_released_has_changed():
     assert not list(breaks(json.loads(SNAPSHOT.read_text()), current_api()))
+
+
+def test_nothing_is_public_by_accident():
+    assert current_api() == json.loads(SNAPSHOT.read_text()), "if it is meant, run python -m tests.test_public_api"
 
 
 @pytest.mark.parametrize(
@@ -141,5 +146,7 @@ def test_every_public_name_is_documented():
 
 
 if __name__ == "__main__":
+    if broken := list(breaks(json.loads(SNAPSHOT.read_text()), current_api())):
+        raise SystemExit("\n".join(broken))
     lines = [f" {json.dumps(name)}: {json.dumps(value)}" for name, value in sorted(current_api().items())]
     SNAPSHOT.write_text("{\n" + ",\n".join(lines) + "\n}\n")

@@ -14,7 +14,7 @@ from rl.envs.vector import VecEnv
 
 
 class DataManager:
-    """Collecting has an acting side, `experience`, and a learning side, `absorb`, which may be two threads."""
+    """Collecting has an acting side, `_experience`, and a learning side, `_absorb`, which may be two threads."""
 
     def __init__(
         self, env: VecEnv, act_fn: ActFn, device: Device, seed: int | None, use_action_masks: bool, episodes: int
@@ -35,19 +35,19 @@ class DataManager:
         """The episodes that ended in the latest collection."""
         return self.collector.episodes
 
-    def experience(self) -> Iterator[Any]:
-        """Play one collection. After each step, yields what there is to `absorb`, or None."""
+    def _experience(self) -> Iterator[Any]:
+        """Play one collection. After each step, yields what there is to `_absorb`, or None."""
         raise NotImplementedError
 
-    def absorb(self, item: Any) -> None:
-        """Store what `experience` yielded, for learning."""
+    def _absorb(self, item: Any) -> None:
+        """Store what `_experience` yielded, for learning."""
         raise NotImplementedError
 
     def _collect(self) -> int:
         before, self.collector.episodes = self.steps, []
-        for item in self.experience():
+        for item in self._experience():
             if item is not None:
-                self.absorb(item)
+                self._absorb(item)
         return self.steps - before
 
     def _take_over(self, old: Self, keep_buffer: bool) -> None:

@@ -112,7 +112,7 @@ class ReplayBufferDataManager(DataManager):
         for start in range(0, len(rows), STATISTICS_BATCH):
             yield to_tensors(ring.observations(rows[start : start + STATISTICS_BATCH]), self.device)
 
-    def experience(self) -> Iterator[Step]:
+    def _experience(self) -> Iterator[Step]:
         taken = 0
         while self.warm_up_left or taken < (self.update_period or 1):
             if self.update_period:
@@ -125,7 +125,7 @@ class ReplayBufferDataManager(DataManager):
                 self.warm_up_left = max(self.warm_up_left - len(step.lanes), 0)
                 yield step
 
-    def absorb(self, item: Step) -> None:
+    def _absorb(self, item: Step) -> None:
         if not self.buffer.ring.fields:
             clashes = sorted(RESERVED & item.outputs.keys())
             require(not clashes, f"act_fn may not return {clashes}: rename them")

@@ -93,7 +93,7 @@ class RolloutDataManager(DataManager):
             if count > 1:
                 batch["advantage"] = (batch["advantage"] - mean) / (variance.sqrt() + 1e-8)
 
-    def experience(self) -> Iterator[RolloutStorage | None]:
+    def _experience(self) -> Iterator[RolloutStorage | None]:
         storage = RolloutStorage(self.nenv, self.rollout_length, self.device)
         if self.rollout_length is None:
             episodes_left = self.episodes_per_update * self.nenv
@@ -114,7 +114,7 @@ class RolloutDataManager(DataManager):
                     self._truncate(storage)
         yield storage
 
-    def absorb(self, item: RolloutStorage) -> None:
+    def _absorb(self, item: RolloutStorage) -> None:
         self.storage = item
         if "value" not in item.batch and self._score_fn is not None:
             with torch.no_grad():

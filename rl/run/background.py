@@ -108,7 +108,7 @@ class BackgroundLearner:
         while True:
             self._take_new_weights()
             version = self._acting_version
-            for item in self._agent.data.experience():
+            for item in self._agent.data._experience():
                 if item is not None:
                     self._sent += 1
                     is_warm_up = getattr(self._agent.data, "warm_up_left", 0) > 0
@@ -143,7 +143,7 @@ class BackgroundLearner:
         version, _, rollout = self._inbox.pop()
         if (lag := self._updates - version) > self._max_lag:
             return None
-        self._agent.data.absorb(rollout)
+        self._agent.data._absorb(rollout)
         metrics = self._agent.update()
         self._updates += 1
         return {**metrics, "policy_lag": float(lag), "rollouts_used": self._updates / self._sent}
@@ -163,7 +163,7 @@ class BackgroundLearner:
         wanted_ratio = config.gradient_steps / (config.update_period * data.nenv) if is_periodic else 1.0
         for _ in range(len(self._inbox)):
             _, is_warm_up, step = self._inbox.popleft()
-            data.absorb(step)
+            data._absorb(step)
             if not is_warm_up:
                 self._taken += len(step.lanes)
                 self._owed = min(self._owed + wanted_ratio * len(step.lanes), MOST_STEPS_OWED)
