@@ -4,24 +4,52 @@ import shutil
 from pathlib import Path
 
 import pytest
+from safetensors import safe_open
 
 import rl
 from rl.run import Evaluator
+from rl.run.algorithms import ALGORITHMS
+from rl.run.run_folder import read_run
 from tests.run.support import episode_log, metric_rows, same_weights
 
-FIXTURES = Path(__file__).parents[1] / "fixtures"
+FIXTURES = sorted((Path(__file__).parents[1] / "fixtures").glob("format-*"))
 
 
-@pytest.mark.parametrize("name", ["format-1-ppo", "format-1-sac"])
-def test_an_old_run_acts_as_it_did_and_trains_on(command, name):
-    shutil.copytree(FIXTURES / name, "run")
-    agent, episodes, last_row = rl.load("run"), episode_log("run"), metric_rows("run")[-1]
+def tensors_of(checkpoint):
+    found = {}
+    for path in Path(checkpoint).glob("*.safetensors"):
+        with safe_open(path, "numpy") as file:
+            found |= {(path.name, key): file.get_tensor(key).tolist() for key in file.keys()}  # noqa: SIM118
+    return found
+
+
+@pytest.fixture(params=FIXTURES, ids=lambda path: path.name)
+def env_id(request):
+    """Copies an old run to ./run."""
+    shutil.copytree(request.param, "run")
+    return read_run(Path("run"))["env"]["id"]
+
+
+def test_every_algorithm_has_an_old_run():
+    assert {read_run(path)["algo"] for path in FIXTURES} == set(ALGORITHMS)
+
+
+def test_an_old_run_loads_whole(env_id):
+    rl.save(rl.load("run", env_id), "again")
+    stored = tensors_of("run/checkpoints/0000000064")
+    # On another CPU an episode may not replay to the last bit, and a new one then starts.
+    kept = {(file, key): value for (file, key), value in stored.items() if not key.startswith("data/collector/")}
+    assert 0 < len(kept) < len(stored) and kept.items() <= tensors_of("again").items()
+
+
+def test_an_old_run_acts_as_it_did_and_trains_on(command, env_id):
+    agent, episodes, last_row = rl.load("run", env_id), episode_log("run"), metric_rows("run")[-1]
     assert agent.steps == 64 and same_weights("run", agent.policy)
-    if agent.name == "sac":
+    if hasattr(agent.data, "buffer"):
         assert len(agent.data.buffer) == 64
     score = Evaluator(agent, agent.env.source).evaluate()["eval_reward"]
     assert score == pytest.approx(float(last_row["eval_reward"]), rel=1e-4)
 
-    assert "128 steps" in command("resume", "run", "--steps", 128).out
+    assert "128 steps" in command("resume", "run", "--steps", 128, "--env", env_id).out
     assert not same_weights("run", agent.policy)
     assert episode_log("run")[: len(episodes)] == episodes != episode_log("run")
