@@ -10,8 +10,6 @@ from collections.abc import Iterator
 from pathlib import Path
 from unittest import mock
 
-_SERVE = "import sys; from rl.envs.screen.host import serve; serve(sys.argv[1], port=int(sys.argv[2]))"
-
 
 @contextlib.contextmanager
 def virtual_desktop() -> Iterator[subprocess.Popen[str]]:
@@ -34,7 +32,8 @@ def virtual_desktop() -> Iterator[subprocess.Popen[str]]:
 @contextlib.contextmanager
 def running_host(profile: Path, port: int = 0) -> Iterator[tuple[subprocess.Popen[str], str]]:
     """The host's process and its URL."""
-    with _running([sys.executable, "-c", _SERVE, str(profile), str(port)], stderr=subprocess.PIPE) as host:
+    command = [sys.executable, "-m", "rl", "host", str(profile), "--port", str(port)]
+    with _running(command, stderr=subprocess.PIPE) as host:
         said = ""
         while not (line := host.stderr.readline()).startswith("Hosting"):
             if not line:

@@ -12,13 +12,13 @@ PROFILE_HELP = "a game's TOML profile, or elden-ring"
 def add_commands(commands: Any) -> None:
     parser = commands.add_parser("host", help="press a game's keys for an agent")
     parser.add_argument("profile", metavar="PROFILE", help=PROFILE_HELP)
-    parser.add_argument("--address", default="127.0.0.1", help="where to listen (default: loopback)")
+    parser.add_argument("--address", default="127.0.0.1", help="where to listen (default: 127.0.0.1)")
     parser.add_argument("--port", type=arguments.whole_number, help="(default: 8642; 0 picks a free one)")
     parser.set_defaults(run=host)
 
     parser = commands.add_parser("calibrate", help="draw a profile's regions and readings on a frame")
     parser.add_argument("profile", metavar="PROFILE", help=PROFILE_HELP)
-    parser.add_argument("--source", help="a picture, video, stream or device (default: the profile's)")
+    parser.add_argument("--source", help="desktop, a picture, video, stream or device (default: the profile's)")
     parser.add_argument(
         "--out", type=Path, default=Path("calibration.png"), metavar="FILE", help="(default: calibration.png)"
     )
@@ -36,7 +36,8 @@ def calibrate(args: argparse.Namespace) -> None:
     from rl.envs.screen import calibration
 
     for name, reading in calibration.calibrate(args.profile, args.out, source=args.source).items():
-        print(
-            f"{name}: {('found' if reading else 'not found') if isinstance(reading, bool) else format(reading, '.1%')}"
-        )
+        if isinstance(reading, bool):
+            print(f"{name}: {'found' if reading else 'not found'}")
+        else:
+            print(f"{name}: {reading:.1%}")
     print(args.out)

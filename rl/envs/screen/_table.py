@@ -33,7 +33,7 @@ class Table:
         value = self._values.get(key, default)
         if value is None:
             self.fail(key, f"is missing: give {wanted}")
-        if not isinstance(value, kind) or (isinstance(value, bool) and kind is not bool):
+        if not isinstance(value, kind) or isinstance(value, bool):
             self.fail(key, f"is {value!r}: give {wanted}")
         return value
 

@@ -19,9 +19,8 @@ from rl.envs.screen.profile_file import load_profile
 from rl.envs.screen.readings import Reader, bar_mask, crop
 from rl.errors import UsageError
 
-__all__ = ["calibrate"]
-
 _BAR_COLOUR, _TEXT_COLOUR, _MATCH_COLOUR = (0, 255, 255), (255, 255, 0), (255, 0, 255)
+_PLAIN_COLOUR = (255, 255, 255)
 _MIN_WIDTH = 768
 _LINE_HEIGHT = 26
 _FONT = cv2.FONT_HERSHEY_SIMPLEX
@@ -60,18 +59,20 @@ def calibrate(profile: PathLike, out: PathLike, *, source: PathLike | int | None
 
 def _draw(profile: Profile, reader: Reader, frame: Image, readings: Readings) -> Image:
     marked = frame.copy()
-    notes = []
+    height, width = frame.shape[:2]
+    sizes = "frame: {}x{}; the profile's resolution: {}x{}".format(width, height, *profile.screen.resolution)
+    notes = [(sizes, _PLAIN_COLOUR)]
     names: dict[Region, list[str]] = {}
     for name, bar in profile.bars.items():
         crop(marked, bar.region)[bar_mask(frame, bar) > 0] = _MATCH_COLOUR
         names.setdefault(bar.region, []).append(f"{name} {readings[name]:.1%}")
-        notes.append((f"{name}: {readings[name]:.1%} of its pixels match (magenta)", _BAR_COLOUR))
+        colours = " and ".join(map(str, _end_colours(crop(frame, bar.region))))
+        notes.append((f"{name}: {readings[name]:.1%} matches (magenta); HSV at its ends: {colours}", _BAR_COLOUR))
     for name, text in profile.texts.items():
         names.setdefault(text.region, []).append(name if readings[name] else f"not {name}")
         found = "found" if readings[name] else "not found"
         notes.append((f"{name}: {found} in {reader.words(frame, name)!a}", _TEXT_COLOUR))
 
-    height, width = frame.shape[:2]
     zoom = math.ceil(_MIN_WIDTH / width)
     picture = marked.repeat(zoom, 0).repeat(zoom, 1)
     for region, labels in names.items():
@@ -87,6 +88,15 @@ def _draw(profile: Profile, reader: Reader, frame: Image, readings: Readings) ->
     for line, (note, colour) in enumerate(notes, 1):
         _write(legend, note, 8, _LINE_HEIGHT * line, colour)
     return np.vstack([picture, legend])
+
+
+def _end_colours(pixels: Image) -> list[list[int]]:
+    """Hue, saturation and value near each end of a bar. If it is partly full, one is its colour."""
+    hsv = cv2.cvtColor(pixels, cv2.COLOR_RGB2HSV)
+    lying = hsv if hsv.shape[1] >= hsv.shape[0] else hsv.swapaxes(0, 1)
+    line = lying[len(lying) // 2]
+    inset = len(line) // 20
+    return [line[inset].tolist(), line[-1 - inset].tolist()]
 
 
 def _write(picture: Image, text: str, x: int, y: int, colour: tuple[int, int, int]) -> None:

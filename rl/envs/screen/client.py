@@ -9,7 +9,7 @@ import requests
 
 from rl._support import require
 from rl.envs.screen.profile import Profile
-from rl.envs.screen.tokens import load_token
+from rl.envs.screen.tokens import DEFAULT_PORT, load_token
 from rl.errors import EnvError, UsageError
 
 _ATTEMPTS = 3
@@ -29,13 +29,17 @@ class Status:
     cut_short: bool
 
 
+def _url_of(host: str) -> str:
+    match = re.fullmatch(r"(https?://)?([\w.-]+|\[[0-9a-fA-F:.]+\])(?::([0-9]{1,5}))?/?", str(host))
+    if not (isinstance(host, str) and match and 0 < int(match[3] or DEFAULT_PORT) <= 65535):
+        # Not quoted, since it may hold a password.
+        raise UsageError("host must look like 192.168.1.20, or like http://192.168.1.20:8642 as `rl host` prints it")
+    return host.rstrip("/") if match[1] else f"http://{match[2]}:{match[3] or DEFAULT_PORT}"
+
+
 class HostClient:
-    def __init__(self, url: str, profile: Profile) -> None:
-        require(
-            isinstance(url, str) and re.fullmatch(r"https?://([\w.-]+|\[[0-9a-fA-F:.]+\])(:\d{1,5})?/?", url),
-            "host must look like http://192.168.1.20:8642, as `rl host` prints it",
-        )
-        self._url = url.rstrip("/")
+    def __init__(self, host: str, profile: Profile) -> None:
+        self._url = _url_of(host)
         self._profile = profile
         self._http = requests.Session()
         self._http.trust_env = False  # a proxy would see the token, and add its delay to every step

@@ -35,12 +35,16 @@ class Condition:
     source: str
     alternatives: tuple[tuple[_Clause, ...], ...]
 
-    def holds(self, readings: Readings) -> bool:
-        return any(all(clause.holds(readings) for clause in clauses) for clauses in self.alternatives)
+    def holds(self, readings: Readings, newer_bars: Readings | None = None) -> bool:
+        """Each alternative is judged on one frame: on `newer_bars` if it needs no text, else on `readings`.
 
-    @property
-    def reads_text(self) -> bool:
-        return any(clause.comparison is None for clauses in self.alternatives for clause in clauses)
+        Mixing the two would take a boss bar that has just vanished, beside a name read earlier, for a win.
+        """
+        for clauses in self.alternatives:
+            seen = newer_bars if newer_bars and all(clause.comparison for clause in clauses) else readings
+            if all(clause.holds(seen) for clause in clauses):
+                return True
+        return False
 
 
 ALWAYS = Condition("always", ((),))

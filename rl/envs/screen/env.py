@@ -1,8 +1,6 @@
 """A live game as a Gymnasium environment."""
 
 import dataclasses
-import logging
-import os
 import time
 from typing import Any
 
@@ -17,13 +15,9 @@ from rl.envs.screen import rules
 from rl.envs.screen.client import HostClient, HostLost, Status
 from rl.envs.screen.conditions import Readings
 from rl.envs.screen.frames import FrameSource, Image
-from rl.envs.screen.lobby import Lobby
+from rl.envs.screen.lobby import Lobby, report
 from rl.envs.screen.profile_file import load_profile
 from rl.envs.screen.readings import BackgroundReader, Reader
-from rl.envs.screen.tokens import DEFAULT_PORT
-from rl.errors import UsageError
-
-_log = logging.getLogger(__name__)
 
 
 class _Interrupted(Exception):
@@ -35,35 +29,32 @@ class ScreenEnv(gym.Env[Image, int]):
 
     Nothing is opened or pressed before the first `reset()`, which returns when a fight has begun.
     Infos have `readings`, `late` and `missed_deadlines`. The last of an episode adds `is_success` and
-    `outcome`: win or death (terminated), or timeout or interrupted (truncated).
+    `outcome`: win or death (terminated), or timeout or interrupted (truncated). `action_names` lists the
+    actions in the order of their numbers.
     """
 
-    metadata: dict[str, Any] = {"render_modes": ["rgb_array"], "live": True}
+    metadata = {"render_modes": ["rgb_array"], "live": True, "info_keys": ("outcome", "missed_deadlines")}
 
     def __init__(
         self,
-        profile: PathLike | None = None,
+        profile: PathLike,
         *,
-        host: str = f"http://127.0.0.1:{DEFAULT_PORT}",
+        host: str = "127.0.0.1",
         source: PathLike | int | None = None,
         render_mode: str | None = None,
     ) -> None:
-        if profile is None:
-            raise UsageError("a screen game needs a profile: pass profile=PATH (`--env-arg profile=PATH`)")
         require(render_mode in (None, "rgb_array"), f"render_mode is {render_mode!r}: use 'rgb_array'")
         self._profile = load_profile(profile)
         self._screen = self._profile.screen
         if source is not None:
-            name = os.fspath(source) if isinstance(source, os.PathLike) else str(source)
-            self._screen = dataclasses.replace(self._screen, source=name)
+            self._screen = dataclasses.replace(self._screen, source=str(source))
         width, height = self._screen.observation
-        shape = (height, width) if self._screen.grey else (height, width, 3)
-        self.observation_space = gym.spaces.Box(0, 255, shape, np.uint8)
+        self.observation_space = gym.spaces.Box(0, 255, (height, width, 3), np.uint8)
         self.action_names = tuple(self._profile.actions)
         self.action_space = gym.spaces.Discrete(len(self.action_names))  # type: ignore[assignment]
         self.metadata = {**self.metadata, "render_fps": self._profile.rate}
         self.render_mode = render_mode
-        self.clock = Clock(self._profile.rate)
+        self._clock = Clock(self._profile.rate)
         self._client = HostClient(host, self._profile)
         self._reader = Reader(self._profile)
         self._lobby = Lobby(self._profile, self._client, self._reader)
@@ -72,7 +63,10 @@ class ScreenEnv(gym.Env[Image, int]):
         self._texts: BackgroundReader | None = None  # exists while a fight is on
 
     def reward(self, before: Readings, after: Readings, action: str, outcome: str | None) -> float:
-        """The profile's reward for one step. Override it for one that a profile can't express."""
+        """The profile's reward for one step. Override it for one that a profile can't express.
+
+        It gets the readings around the step, the action's name, and win, death, timeout or None.
+        """
         now = time.perf_counter()
         since = {name: now - moment for name, moment in self._done_at.items()}
         return rules.step_reward(self._profile.reward, before, after, since, outcome)
@@ -85,16 +79,18 @@ class ScreenEnv(gym.Env[Image, int]):
         self._frames = self._frames or FrameSource(self._screen)
         try:
             self._frames.frame_after(time.perf_counter())  # press nothing if we can't see
-            self._frame, self._readings = self._lobby.start_fight(self._frames)
+            full = self._lobby.start_fight(self._frames)
+            self._frame = self._frames.frame_after(time.perf_counter())  # the fight went on while text was read
         except BaseException:
             self._client.release_if_possible()
             raise
-        self._texts = BackgroundReader(self._reader, self._profile.ocr.period, self._readings)
+        self._readings = {**full, **self._reader.bars(self._frame)}
+        self._texts = BackgroundReader(self._reader, self._profile.ocr.period, full)
         self._watchdog = rules.Watchdog(self._profile.recovery)
         self._done_at: dict[str, float] = {}
         self._steps = 0
         self._began = time.perf_counter()
-        self.clock.start()
+        self._clock.start()
         return self._observe(), {"readings": dict(self._readings)}
 
     def step(self, action: int) -> tuple[Image, float, bool, bool, dict[str, Any]]:
@@ -114,14 +110,14 @@ class ScreenEnv(gym.Env[Image, int]):
             if isinstance(error, _Interrupted):
                 problem = str(error)
             else:
-                _log.warning("The episode is cut short: %s", error)
+                report(f"the episode was cut short: {error}")
         except BaseException:
             self._end_fight("interrupted")
             raise
         info: dict[str, Any] = {
             "readings": dict(self._readings),
             "late": self._late,
-            "missed_deadlines": self.clock.missed_deadlines,
+            "missed_deadlines": self._clock.missed_deadlines,
         }
         if outcome:
             self._end_fight(outcome, problem)
@@ -146,7 +142,7 @@ class ScreenEnv(gym.Env[Image, int]):
         else:
             _check(self._client.send("status"))
         acted = time.perf_counter()
-        self._late = self.clock.wait()
+        self._late = self._clock.wait()
         frame = self._frames.frame_after(acted)
 
         now = time.perf_counter()
@@ -163,8 +159,7 @@ class ScreenEnv(gym.Env[Image, int]):
 
     def _observe(self) -> Image:
         assert self._frame is not None
-        small = cv2.resize(self._frame, self._screen.observation, interpolation=cv2.INTER_AREA)
-        return np.asarray(cv2.cvtColor(small, cv2.COLOR_RGB2GRAY) if self._screen.grey else small, np.uint8)
+        return np.asarray(cv2.resize(self._frame, self._screen.observation, interpolation=cv2.INTER_AREA), np.uint8)
 
     def _end_fight(self, outcome: str, problem: str | None = None) -> None:
         if self._texts:

@@ -90,7 +90,7 @@ def _open(screen: Screen) -> _Captures:
     source = screen.source
     if match := _DESKTOP.fullmatch(source):
         return _desktop(import_extra("mss", "screen"), match)
-    if source.isdecimal() or source.startswith("/dev/"):
+    if (source.isdecimal() and len(source) < 10) or source.startswith("/dev/"):
         return _device(int(source) if source.isdecimal() else source, screen)
     if "://" in source:
         return _stream(source, screen)
@@ -114,7 +114,7 @@ def _desktop(mss: Any, match: re.Match[str]) -> _Captures:
             )
         else:
             monitor, count = int(match[1] or 1), len(desktop.monitors) - 1
-            require(monitor <= count, f"there is no monitor {monitor}: choose from 1 to {count}")
+            require(1 <= monitor <= count, f"there is no monitor {monitor}: choose from 1 to {count}")
             area = desktop.monitors[monitor]
         clock = Clock(_DESKTOP_RATE)
         while True:
@@ -145,9 +145,11 @@ def _file(path: str) -> _Captures:
     capture = cv2.VideoCapture(path)
     rate = capture.get(cv2.CAP_PROP_FPS)
     clock = Clock(rate if rate > 0 else 30)
-    for frame in _read(capture):
+    frame = None
+    for frame in _read(capture) if capture.isOpened() else ():
         yield frame
         clock.wait()
+    require(frame, f"{path} is no picture or video that OpenCV can read: save it as PNG, JPEG or MP4")
 
 
 def _read(capture: cv2.VideoCapture) -> _Captures:

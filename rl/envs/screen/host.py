@@ -13,14 +13,12 @@ from rl.envs.screen.game import GameProcess
 from rl.envs.screen.guard import Guard
 from rl.envs.screen.keys import Keys
 from rl.envs.screen.profile_file import load_profile
-from rl.envs.screen.tokens import DEFAULT_PORT, load_token
+from rl.envs.screen.tokens import load_token
 from rl.envs.screen.window import find_window
 from rl.errors import UsageError
 
-__all__ = ["serve"]
 
-
-def serve(profile: PathLike, *, address: str = "127.0.0.1", port: int = DEFAULT_PORT) -> None:
+def serve(profile: PathLike, *, address: str, port: int) -> None:
     """Do the profile's actions for a client that has the token, until Ctrl-C or SIGTERM.
 
     Prints its URL to stderr; port 0 picks a free one. On the way out every key comes up, and a game
@@ -56,8 +54,9 @@ def _listen(address: str, port: int) -> socket.socket:
     try:
         return socket.create_server((address, port), family=family)
     except OSError as error:
+        cause = str(error.strerror).partition(" (while")[0]
         raise UsageError(
-            f"can't listen on {address} port {port} ({error.strerror}): choose a free port on this PC"
+            f"can't listen on {address} port {port} ({cause}): give an address of this PC, and a free port"
         ) from error
 
 

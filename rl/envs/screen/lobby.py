@@ -1,22 +1,26 @@
 """Everything between two fights: menus, loading screens, and recovery when the game or the host fails."""
 
-import logging
 import time
+import warnings
 
 from rl.envs.screen.client import HostClient, HostLost
 from rl.envs.screen.conditions import Condition, Readings
-from rl.envs.screen.frames import FrameSource, Image
+from rl.envs.screen.frames import FrameSource
 from rl.envs.screen.profile import Profile
 from rl.envs.screen.readings import Reader
 from rl.envs.screen.rules import Watchdog
 from rl.errors import EnvError
 
-_log = logging.getLogger(__name__)
 _POLL = 0.03
 
 
 class _Stuck(Exception):
     """Only a restart of the game will help."""
+
+
+def report(event: str) -> None:
+    # The time helps after a night's run, and keeps Python from hiding a repeat.
+    warnings.warn(f"at {time.strftime('%H:%M:%S')}, {event}", stacklevel=2)
 
 
 class Lobby:
@@ -42,8 +46,8 @@ class Lobby:
         if steps > 1:
             self._restarts = 0
 
-    def start_fight(self, frames: FrameSource) -> tuple[Image, Readings]:
-        """Returns the fight's first frame and its readings."""
+    def start_fight(self, frames: FrameSource) -> Readings:
+        """Returns the readings that showed the fight to be on."""
         lost_hosts = 0
         while True:
             self._connect()
@@ -61,7 +65,7 @@ class Lobby:
 
     def _connect(self) -> None:
         # A host that was there may come back. One that never was is a mistake to report at once.
-        deadline = time.perf_counter() + (self._recovery.reconnect if self._met_host else 0)
+        deadline = time.perf_counter() + (self._recovery.reconnect_timeout if self._met_host else 0)
         while True:
             try:
                 self._client.connect()
@@ -84,7 +88,7 @@ class Lobby:
                     "see what is read with `rl calibrate`, and check the profile's sequences"
                 )
             self._restarts += 1
-            _log.warning("Restarting %s, as %s.", self._profile.name, problem)
+            report(f"restarting {self._profile.name}, as {problem}")
         elif self._client.send("status").running:
             self._play(way_out)
             return
@@ -107,19 +111,18 @@ class Lobby:
             cause = "" if status.focused else " when the game's window could not be focused"
             raise _Stuck(f"the sequence `{sequence}` was cut short{cause}")
 
-    def _wait_for(self, rule: Condition, frames: FrameSource) -> tuple[Image, Readings]:
+    def _wait_for(self, rule: Condition, frames: FrameSource) -> Readings:
         watchdog = Watchdog(self._recovery)
         deadline = time.perf_counter() + self._recovery.patience
         while True:
             now = time.perf_counter()
-            frame = frames.frame_after(now)
-            readings = self._reader.read(frame)
+            readings = self._reader.read(frames.frame_after(now))
             if not self._client.send("status").running:
                 raise _Stuck("the game is gone")
             if problem := watchdog.problem(readings, readings, now):
                 raise _Stuck(problem)
             if rule.holds(readings):
-                return frame, readings
+                return readings
             if now >= deadline:
                 raise _Stuck(f"the screen didn't show `{rule.source}` in {self._recovery.patience:g} s")
             time.sleep(_POLL)

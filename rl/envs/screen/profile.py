@@ -93,7 +93,7 @@ class Episode:
 class Recovery:
     restart: tuple[tuple[Condition, float], ...]  # each with the seconds for which it has to hold
     patience: float
-    reconnect: float
+    reconnect_timeout: float
     max_restarts: int
     max_instant_deaths: int
 
@@ -105,7 +105,6 @@ class Screen:
     latency: float
     timeout: float
     observation: tuple[int, int]
-    grey: bool
 
 
 @dataclass(frozen=True)

@@ -1,6 +1,7 @@
 """Reads and checks a game's TOML profile."""
 
 import os
+import re
 from pathlib import Path
 
 from rl._support import require, suggest
@@ -31,6 +32,7 @@ _SHIPPED = Path(__file__).parent / "profiles"
 _SECTIONS = ("game", "screen", "ocr", "bars", "texts", "actions", "sequences", "episode", "reward", "recovery")
 _STROKE = ("release", "hold", "tap", "seconds")
 _OUTCOMES = ("win", "death", "timeout")
+_NOT_A_FILE = re.compile(r"desktop(:.*)?|\d+|.*://.*")
 
 
 def load_profile(profile: PathLike) -> Profile:
@@ -43,7 +45,8 @@ def load_profile(profile: PathLike) -> Profile:
     top.only("format", "name", "rate", *_SECTIONS)
 
     rate = top.number("rate", low=0.01, high=1000)
-    screen = _screen(top)
+    folder = path.absolute().parent
+    screen = _screen(top, folder)
     bars = _bars(top, screen)
     texts = _texts(top, screen)
     for name in (*bars, *texts):
@@ -64,7 +67,7 @@ def load_profile(profile: PathLike) -> Profile:
     return Profile(
         name=top.text("name", path.stem),
         rate=rate,
-        game=_game(top, path.absolute().parent, rate),
+        game=_game(top, folder, rate),
         screen=screen,
         ocr=Ocr(ocr.seconds("period", 0.5), ocr.number("enlarge", 3, 1, 10), ocr.text("language", "eng")),
         bars=bars,
@@ -98,21 +101,21 @@ def _game(top: Table, folder: Path, rate: float) -> Game:
     table.get("command", list, 'a list, as in ["game.exe", "--windowed"]', [])
     return Game(
         command=table.words("command", []),
-        directory=folder / table.text("directory", "."),
+        directory=folder / os.path.expanduser(table.text("directory", ".")),
         window=table.text("window", ""),
         silence=table.seconds("silence", max(1, 3 / rate), low=2 / rate),
     )
 
 
-def _screen(top: Table) -> Screen:
-    table = top.table("screen", "source", "resolution", "latency", "timeout", "observation", "grey")
+def _screen(top: Table, folder: Path) -> Screen:
+    table = top.table("screen", "source", "resolution", "latency", "timeout", "observation")
+    source = str(table.get("source", (str, int), '"desktop", a device number, a file or a URL', "desktop"))
     return Screen(
-        source=str(table.get("source", (str, int), '"desktop", a device number, a file or a URL', "desktop")),
+        source=source if _NOT_A_FILE.fullmatch(source) else str(folder / os.path.expanduser(source)),
         resolution=table.pair("resolution", 1, 16384),
         latency=table.number("latency", 0, 0, 10),
         timeout=table.seconds("timeout", 5, low=0.01),
         observation=table.pair("observation", 1, 4096, [84, 84]),
-        grey=table.get("grey", bool, "true or false", False),
     )
 
 
@@ -196,6 +199,8 @@ class _Rules:
         for term in table.listed_tables("terms", "weight", "falls", "rises", "max_change", "when", "after", "within"):
             if "falls" in term and "rises" in term:
                 term.fail("", "has both `falls` and `rises`: make it two terms")
+            if "max_change" in term and "falls" not in term and "rises" not in term:
+                term.fail("max_change", "limits a bar's change: name the bar with `falls` or `rises`")
             if "within" in term and "after" not in term:
                 term.fail("within", "counts from an action: name it with `after`")
             terms.append(
@@ -212,14 +217,14 @@ class _Rules:
         return Reward(tuple(terms), {name: table.number(name, 0) for name in _OUTCOMES}, table.limit("clip"))
 
     def recovery(self, top: Table) -> Recovery:
-        table = top.table("recovery", "restart", "patience", "reconnect", "max_restarts", "max_instant_deaths")
+        table = top.table("recovery", "restart", "patience", "reconnect_timeout", "max_restarts", "max_instant_deaths")
         return Recovery(
             restart=tuple(
                 (self.condition(rule, "when"), rule.seconds("seconds", 0))
                 for rule in table.listed_tables("restart", "when", "seconds")
             ),
             patience=table.seconds("patience", 60, low=0.01),
-            reconnect=table.seconds("reconnect", 60),
+            reconnect_timeout=table.seconds("reconnect_timeout", 60),
             max_restarts=table.count("max_restarts", 3),
             max_instant_deaths=table.count("max_instant_deaths", 5),
         )

@@ -3,22 +3,15 @@
 import math
 from collections.abc import Mapping
 
-from rl.envs.screen.conditions import Condition, Readings
+from rl.envs.screen.conditions import Readings
 from rl.envs.screen.profile import Profile, Recovery, Reward, RewardTerm
 
 
-def holds(rule: Condition, bars: Readings, full: Readings) -> bool:
-    """Judge a rule on one frame: this step's `bars`, or the older `full` reading if it needs text.
-
-    Mixing the two would take a boss bar that has just vanished, beside a name read earlier, for a win.
-    """
-    return rule.holds(full if rule.reads_text else bars)
-
-
 def outcome(profile: Profile, bars: Readings, full: Readings, seconds: float) -> str | None:
-    if holds(profile.episode.death, bars, full):
+    """`bars` are this step's. `full` is the last reading with text, from an older frame."""
+    if profile.episode.death.holds(full, bars):
         return "death"
-    if holds(profile.episode.win, bars, full):
+    if profile.episode.win.holds(full, bars):
         return "win"
     return "timeout" if seconds >= profile.episode.max_seconds else None
 
@@ -54,7 +47,7 @@ class Watchdog:
 
     def problem(self, bars: Readings, full: Readings, now: float) -> str | None:
         for index, (rule, seconds) in enumerate(self._rules):
-            if not holds(rule, bars, full):
+            if not rule.holds(full, bars):
                 self._since.pop(index, None)
             elif now - self._since.setdefault(index, now) >= seconds:
                 return f"the screen showed `{rule.source}`" + (f" for {seconds:g} s" if seconds else "")

@@ -14,6 +14,7 @@ from rl.errors import EnvError, UsageError
 from tests.envs.screen.support import edited_profile
 
 BANNERS = ["Ember Golem", "Loading", "Press Enter", "Connection lost"]
+pytestmark = pytest.mark.filterwarnings("ignore:at .*, (restarting|the episode was cut short)")
 
 
 class FakeGame:
@@ -90,14 +91,14 @@ def make(game, tmp_path):
 
 
 def test_nothing_happens_before_reset(game, tmp_path):
-    profile = edited_profile(tmp_path, ("[64, 64]", "[48, 32]\ngrey = true"))
+    profile = edited_profile(tmp_path, ("[64, 64]", "[48, 32]"))
     env = gym.make("ScreenGame-v0", profile=str(profile), render_mode="rgb_array")
     assert game.log == [] and env.metadata["live"] is True
     with pytest.raises(UsageError, match="call reset"):
         env.unwrapped.step(0)
     obs, _ = env.reset()
     assert game.log == ["restart", "start"]
-    assert obs.shape == (32, 48) and obs in env.observation_space
+    assert obs.shape == (32, 48, 3) and obs in env.observation_space
     assert env.render()[240, 100].tolist() == [230, 30, 30]
     for action in (-1, 4, 0.5):
         with pytest.raises(UsageError, match="from 0 to 3"):
@@ -113,13 +114,22 @@ def test_a_step_sees_and_is_paid_for_its_own_action(game, make):
     assert env.step(WAIT)[1] == 0
 
 
+def test_what_happens_while_the_start_is_read_is_seen_by_reset_and_not_paid_to_the_first_action(game, tmp_path):
+    game.before_ocr = lambda: setattr(game, "player", 100)
+    env = ScreenEnv(edited_profile(tmp_path))
+    obs, info = env.reset()
+    assert info["readings"]["player"] == 0.5 and not obs[60, 50].any()
+    assert env.step(WAIT)[1] == 0
+
+
 def test_lateness_is_counted_within_an_episode(make):
     env = make()
     time.sleep(0.05)
     info = env.step(WAIT)[4]
     assert info["late"] > 0.04 and info["missed_deadlines"] == 1
     env.reset()
-    assert env.clock.missed_deadlines == 0
+    info = env.step(WAIT)[4]
+    assert info["missed_deadlines"] == (info["late"] > 0)
 
 
 @pytest.mark.parametrize(
@@ -167,7 +177,8 @@ def test_steps_go_on_while_text_is_read_and_a_lost_connection_restarts_the_game(
     while "outcome" not in (step := env.step(WAIT))[4]:
         pass
     assert step[1:4] == (0, False, True) and step[4]["outcome"] == "interrupted"
-    env.reset()
+    with pytest.warns(UserWarning, match=r"at \d\d:\d\d:\d\d, restarting Boss fight, as the screen showed `lost`"):
+        env.reset()
     assert game.log[-3:] == ["release", "restart", "start"]
 
 
@@ -204,9 +215,10 @@ def test_the_sixth_instant_death_in_a_row_restarts_the_game(game, make):
 
 
 def test_a_lost_host_cuts_the_episode_and_is_waited_for_but_not_for_ever(game, make):
-    env, impatient = make(), make(("patience = 20", "reconnect = 0.01"))
+    env, impatient = make(), make(("patience = 20", "reconnect_timeout = 0.01"))
     game.reachable = False
-    assert env.step(WAIT)[1:4] == (0, False, True)
+    with pytest.warns(UserWarning, match="cut short: no answer"):
+        assert env.step(WAIT)[1:4] == (0, False, True)
     with pytest.raises(EnvError, match="no answer"):
         impatient.reset()
     threading.Timer(0.1, setattr, [game, "reachable", True]).start()

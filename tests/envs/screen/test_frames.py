@@ -60,9 +60,14 @@ def test_a_source_that_hangs_is_dead_and_its_password_stays_out_of_the_error(mon
         unplugged.set()
 
 
-def test_a_missing_or_unreadable_file_is_explained(tmp_path):
+@pytest.mark.parametrize("name", ["absent.mp4", "9" * 20])
+def test_a_missing_source_is_explained(name):
     with pytest.raises(UsageError, match="there is no frame source"):
-        source(tmp_path / "absent.mp4")
-    (tmp_path / "notes.mp4").write_text("not a video")
-    with source(tmp_path / "notes.mp4") as video, pytest.raises(EnvError, match="can't open it"):
+        source(name)
+
+
+@pytest.mark.parametrize("name", ["notes.mp4", "notes.png"])
+def test_an_unreadable_file_is_the_users_mistake(tmp_path, name):
+    (tmp_path / name).write_text("no pixels")
+    with source(tmp_path / name) as video, pytest.raises(UsageError, match=f"{name} is no picture or video"):
         video.frame_after(0)

@@ -1,7 +1,6 @@
 """The host's interface and its client over loopback, with a keyboard that only takes notes."""
 
 import dataclasses
-import inspect
 import os
 import socket
 import sys
@@ -12,7 +11,7 @@ import pytest
 import requests
 
 from examples.boss_fight.script import PROFILE
-from rl.envs.screen.client import HostClient, HostLost
+from rl.envs.screen.client import HostClient, HostLost, _url_of
 from rl.envs.screen.game import GameProcess
 from rl.envs.screen.host import serve
 from rl.envs.screen.keys import Keys
@@ -79,6 +78,27 @@ def test_a_bad_request_is_refused_and_presses_nothing(host, request_, status):
     assert host.events == ["+a"]
 
 
+def test_the_released_protocol_still_works(host):
+    """The two PCs may run different releases. Replies can gain fields, and nothing else can change."""
+    with requests.Session() as http:
+        http.trust_env = False
+        http.headers["Authorization"] = f"Bearer {host.token}"
+        hello = http.post(f"{host.url}/session", timeout=20).json()
+        assert hello["actions"] == ["wait", "left", "right", "strike"] and "start" in hello["sequences"]
+
+        def send(number, do, name=""):
+            body = {"session": hello["session"], "number": number, "do": do, "name": name}
+            return http.post(f"{host.url}/command", json=body, timeout=20)
+
+        idle = {"running": True, "focused": True, "playing": False, "cut_short": False}
+        assert send(1, "status").json().items() >= idle.items()
+        assert send(2, "action", "left").ok and host.events == ["+a"]
+        assert send(3, "sequence", "start").json()["playing"] is True
+        assert send(4, "release").json()["cut_short"] is True
+        refusal = send(5, "restart")
+        assert refusal.status_code == 422 and "game.command" in refusal.json()["error"]
+
+
 def test_a_retry_after_a_lost_reply_does_not_press_twice(host, monkeypatch):
     deliver, calls = host.client._http.post, []
 
@@ -135,8 +155,23 @@ def test_a_host_that_never_answers_times_out(monkeypatch):
         HostClient(f"http://127.0.0.1:{mute.getsockname()[1]}", load_profile(PROFILE)).connect()
 
 
-@pytest.mark.parametrize("url", ["localhost:8642", "http://me:secret@localhost", "http://localhost/?token=secret"])
-def test_a_host_url_has_no_room_for_secrets(url):
+@pytest.mark.parametrize(
+    ("given", "url"),
+    [
+        ("127.0.0.1", "http://127.0.0.1:8642"),
+        ("localhost:9000", "http://localhost:9000"),
+        ("[::1]", "http://[::1]:8642"),
+        ("https://localhost/", "https://localhost"),
+    ],
+)
+def test_a_host_is_a_name_or_a_url(given, url):
+    assert _url_of(given) == url
+
+
+@pytest.mark.parametrize(
+    "url", [8642, "", "localhost:70000", "http://me:secret@localhost", "http://localhost/?token=secret"]
+)
+def test_any_other_host_is_refused_and_not_quoted(url):
     with pytest.raises(UsageError, match="host must look like") as error:
         HostClient(url, load_profile(PROFILE))
     assert "secret" not in str(error.value)
@@ -149,13 +184,12 @@ def test_the_token_is_made_once_for_its_owner_and_is_never_short(monkeypatch):
     assert os.name != "posix" or token_file().stat().st_mode & 0o077 == 0
     monkeypatch.setenv("RL_HOST_TOKEN", "1234")
     with pytest.raises(UsageError, match="16 to 256"):
-        serve(PROFILE, port=0)
+        serve(PROFILE, address="127.0.0.1", port=0)
 
 
-def test_the_host_defaults_to_loopback_and_explains_a_taken_port():
-    assert inspect.signature(serve).parameters["address"].default == "127.0.0.1"
+def test_the_host_explains_a_taken_port():
     with socket.create_server(("127.0.0.1", 0)) as taken, pytest.raises(UsageError, match="free port"):
-        serve(PROFILE, port=taken.getsockname()[1])
+        serve(PROFILE, address="127.0.0.1", port=taken.getsockname()[1])
 
 
 @needs("psutil")

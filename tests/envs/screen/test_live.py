@@ -19,7 +19,7 @@ from rl.envs.screen.profile_file import load_profile
 from rl.errors import EnvError, UsageError
 from tests.envs.screen.support import edited_profile, game_of, has_ended, keys_down, needs_desktop, wait_until
 
-pytestmark = [*needs_desktop, pytest.mark.usefixtures("desktop")]
+pytestmark = [*needs_desktop, pytest.mark.usefixtures("desktop"), pytest.mark.filterwarnings("ignore:at .*, ")]
 
 
 def hold_left(env):
@@ -128,7 +128,8 @@ def test_a_wrong_area_and_a_desktop_that_dies_are_errors(desktop):
     def source(name):
         return contextlib.closing(FrameSource(dataclasses.replace(load_profile(PROFILE).screen, source=name)))
 
-    for name, message in [("desktop:300x300+100+0", "within 320x320"), ("desktop:2", "no monitor 2")]:
+    wrong = {"desktop:300x300+100+0": "within 320x320", "desktop:2": "no monitor 2", "desktop:0": "no monitor 0"}
+    for name, message in wrong.items():
         with source(name) as frames, pytest.raises(UsageError, match=message):
             frames.frame_after(0)
     with source("desktop") as frames:

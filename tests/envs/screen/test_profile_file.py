@@ -1,5 +1,6 @@
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 from hypothesis import HealthCheck, given, settings
@@ -48,6 +49,7 @@ def test_elden_ring_has_the_published_figures():
         ('"boss <= 0"', '"camp > 0"', "camp is a text"),
         ('falls = "boss"', 'falls = "camp"', r"reward.terms\[0\].falls"),
         ('falls = "boss"', 'falls = "boss", rises = "boss"', "two terms"),
+        ('falls = "boss"', "max_change = 0.2", "max_change .* name the bar"),
     ],
 )
 def test_a_mistake_names_the_file_the_setting_and_the_fix(tmp_path, old, new, message):
@@ -58,6 +60,17 @@ def test_a_mistake_names_the_file_the_setting_and_the_fix(tmp_path, old, new, me
 def test_an_unknown_profile_lists_the_shipped_ones():
     with pytest.raises(UsageError, match="elden-ring"):
         load_profile("eldenring")
+
+
+def test_paths_start_at_the_profile_or_at_home(tmp_path):
+    edits = ("desktop:256x256+0+0", "desktop.png"), ("[game]", '[game]\ndirectory = "~/games"')
+    profile = load_profile(edited_profile(tmp_path, *edits))
+    assert (profile.screen.source, profile.game.directory) == (str(tmp_path / "desktop.png"), Path.home() / "games")
+
+
+@pytest.mark.parametrize("source", ["desktop", "desktop:2", "0", "rtsp://camera/live"])
+def test_other_sources_are_no_paths(tmp_path, source):
+    assert load_profile(edited_profile(tmp_path, ("desktop:256x256+0+0", source))).screen.source == source
 
 
 def test_keys_may_be_capitals_or_bare_digits(tmp_path):

@@ -52,6 +52,16 @@ def test_a_missing_language_is_explained(tmp_path):
 
 
 @needs_tesseract
+def test_calibration_tells_the_frames_size_and_a_bars_colour(tmp_path, monkeypatch):
+    written = []
+    monkeypatch.setattr("rl.envs.screen.calibration._write", lambda _, text, *__: written.append(text))
+    cv2.imwrite(str(tmp_path / "shot.png"), picture(boss=0.5).repeat(2, 1)[..., ::-1])
+    calibrate(edited_profile(tmp_path, ("[20, 35]", "[90, 99]")), tmp_path / "out.png", source=tmp_path / "shot.png")
+    assert "frame: 512x256; the profile's resolution: 256x256" in written
+    assert "boss: 0.0% matches (magenta); HSV at its ends: [26, 255, 255] and [0, 0, 0]" in written
+
+
+@needs_tesseract
 def test_calibration_marks_the_pixels_that_count(tmp_path):
     shot, out = tmp_path / "shot.png", tmp_path / "new" / "marked.png"
     pygame.image.save(pygame.surfarray.make_surface(picture(boss=0.5).swapaxes(0, 1)), shot)

@@ -1,5 +1,6 @@
 import pytest
 
+from rl.envs.screen.conditions import parse_condition
 from rl.envs.screen.profile_file import load_profile
 from rl.envs.screen.rules import Watchdog, outcome, step_reward
 
@@ -37,6 +38,12 @@ def test_a_vanished_bar_beside_a_name_read_earlier_is_no_win():
 def test_a_death_does_not_wait_for_text_and_outranks_the_time_out():
     assert outcome(PROFILE, {"player": 0.0, "boss": 0.5}, FIGHT, 120) == "death"
     assert outcome(PROFILE, FIGHT, FIGHT, 120) == "timeout"
+
+
+def test_an_alternative_that_needs_no_text_does_not_wait_for_it():
+    rule = parse_condition("player <= 0 or boss <= 0 and boss_name", ["player", "boss"], ["boss_name"])
+    assert rule.holds(FIGHT, {"player": 0.0, "boss": 0.5})
+    assert not rule.holds(FIGHT, {"player": 0.4, "boss": 0.0})
 
 
 def test_only_an_unbroken_loading_screen_is_stuck():

@@ -14,7 +14,11 @@ from rl.errors import EnvError
 from tests.envs.screen.support import edited_profile, game_of, has_ended, keys_down, needs_desktop, wait_until
 from tests.run.support import checkpoint_steps, same_weights, started, status_of, tiny, train
 
-pytestmark = [*needs_desktop, pytest.mark.usefixtures("desktop"), pytest.mark.filterwarnings("ignore:.*(late|is live)")]
+pytestmark = [
+    *needs_desktop,
+    pytest.mark.usefixtures("desktop"),
+    pytest.mark.filterwarnings("ignore:.*(late|is live|restarting|cut short)"),
+]
 
 
 class HoldsLeft(gym.Wrapper):
@@ -42,7 +46,10 @@ def player(env):
 
 
 def test_training_recovers_from_a_killed_game_and_stops_with_a_checkpoint_for_a_killed_host(tmp_path):
-    run, impatient = tmp_path / "run", edited_profile(tmp_path, ("patience = 20", "patience = 20\nreconnect = 1"))
+    run, impatient = (
+        tmp_path / "run",
+        edited_profile(tmp_path, ("patience = 20", "patience = 20\nreconnect_timeout = 1")),
+    )
     games = []
 
     def kill(victim):
@@ -53,7 +60,7 @@ def test_training_recovers_from_a_killed_game_and_stops_with_a_checkpoint_for_a_
         with ScreenEnv(impatient, host=url) as env:
             agent = player(HoldsLeft(env, lambda: kill("game"), lambda: kill("host")))
             with pytest.raises(EnvError):
-                train(agent, 10**6, run, info_keys=["outcome"])
+                train(agent, 10**6, run)
         wait_until(lambda: not keys_down() and all(map(has_ended, games)))
     assert games[0] != games[1] and list(read_episodes(run).extras["outcome"]).count("interrupted") >= 2
     assert checkpoint_steps(run)[-1] == agent.steps > 0 and same_weights(run, agent.policy)
