@@ -15,17 +15,18 @@ from rl._files import atomic_file
 from rl._spaces import zeros
 from rl._support import import_extra, require
 from rl._text import PathLike
-from rl._tree import Tree, to_tensors, tree_map
+from rl._tree import Tree, tree_map
 from rl.nn.policies import Policy
 
 
 def export_policy(policy: Policy, outfile: PathLike) -> None:
     """Write the deterministic policy for `torch.export.load` (`.pt2`), or as ONNX (`.onnx`).
 
-    The inputs are a batch of raw observations, then `state` if the policy is recurrent, then `action_mask` if it
-    trained with masks. The output is `action`, and for a recurrent policy also `next_state`.
-    A `.pt2` takes Dict observations with their keys sorted; ONNX takes an input for each leaf, such as `obs.key`.
+    The inputs are a batch of raw observations in the space's dtype, then `state` if the policy is recurrent, then
+    `action_mask` if it trained with masks. The output is `action`, and for a recurrent policy also `next_state`.
+    A `.pt2` takes them by position, with Dict observations as a dict. ONNX has an input for each leaf, as `obs.key`.
     """
+    require(isinstance(policy, Policy), f"policy must be a policy, such as agent.policy, not {type(policy).__name__}")
     suffix = Path(outfile).suffix.lower()
     require(suffix in (".pt2", ".onnx"), f"{outfile} must end in .pt2 (torch.export) or .onnx")
     if suffix == ".onnx":
@@ -34,7 +35,7 @@ def export_policy(policy: Policy, outfile: PathLike) -> None:
     for parameter in policy.parameters():
         parameter.data = parameter.data.clone(memory_format=torch.contiguous_format)  # out of the optimiser's vector
     # With an example batch of 1, the batch size would be fixed.
-    inputs = {"obs": to_tensors(zeros(policy.observation_space, 2))}
+    inputs = {"obs": tree_map(torch.from_numpy, zeros(policy.observation_space, 2))}
     if policy.state_shape:
         inputs["state"] = torch.zeros(2, *policy.state_shape)
     if policy.was_masked:
@@ -44,15 +45,22 @@ def export_policy(policy: Policy, outfile: PathLike) -> None:
     shapes = (tree_map(lambda _: {0: batch}, example),)
     with atomic_file(outfile) as partial, _quiet():
         program = torch.export.export(_Exported(policy, list(inputs)), example, dynamic_shapes=shapes)
+        for node in program.graph.nodes:
+            node.meta.pop("stack_trace", None)  # it holds this machine's paths
         if suffix == ".pt2":
             with partial.open("wb") as file:
                 torch.export.save(program, file)
         else:
-            names = [name for key, tree in inputs.items() for name in _leaf_names(key, tree)]
-            outputs = ["action", "next_state"] if policy.state_shape else ["action"]
-            torch.onnx.export(
-                program, (), partial, input_names=names, output_names=outputs, external_data=False, verbose=False
-            )
+            _save_onnx(program, inputs, partial)
+
+
+def _save_onnx(program: torch.export.ExportedProgram, inputs: dict[str, Tree], path: Path) -> None:
+    names = [name for key, tree in inputs.items() for name in _leaf_names(key, tree)]
+    outputs = ["action", "next_state"] if "state" in inputs else ["action"]
+    onnx = torch.onnx.export(program, input_names=names, output_names=outputs, verbose=False)
+    assert onnx is not None
+    onnx.rename_axes({str(value.shape[0]): "batch" for value in onnx.model.graph.inputs if value.shape})
+    onnx.save(path, external_data=False)
 
 
 class _Exported(nn.Module):
@@ -61,8 +69,13 @@ class _Exported(nn.Module):
         self.policy, self.names = policy, names
 
     def forward(self, *inputs: Tree) -> Tensor | tuple[Tensor, Tensor]:
-        action, state = self.policy(**dict(zip(self.names, inputs, strict=True)))
+        action, state = self.policy(**dict(zip(self.names, tree_map(_signed, inputs), strict=True)))
         return action if state is None else (action, state)
+
+
+def _signed(leaf: Tensor) -> Tensor:
+    """As in training: torch has almost no operations on the wider unsigned types."""
+    return leaf.long() if leaf.dtype in (torch.uint16, torch.uint32, torch.uint64) else leaf
 
 
 def _leaf_names(name: str, tree: Any) -> list[str]:
