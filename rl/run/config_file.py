@@ -1,6 +1,6 @@
 """A run's settings in a TOML file: the agent's at the top, then the tables [env] and [train]."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Any, NamedTuple
 
 from rl._settings import Count, Natural, Settings, checked
@@ -24,32 +24,50 @@ def read_config(path: PathLike | None, agent_config: type[Settings] | None) -> C
     """The file's values, checked. With no `agent_config`, the agent's are passed through unchecked."""
     if path is None:
         return ConfigFile({}, {}, {}, {})
-    values = _with_field_names(read_toml(path))
+    document = read_toml(path)
     try:
-        tables = {name: values.pop(name, {}) for name in ("env", "train")}
-        require(all(isinstance(table, dict) for table in tables.values()), "env and train must be tables, as in [env]")
-        env, train = _with_field_names(tables["env"]), _with_field_names(tables["train"])
-        require("id" not in env, "a file can't name the environment: give it in the command")
-        run = {
-            name: checked(name, values.pop(name), kind, parse=True) for name, kind in RUN_KEYS.items() if name in values
-        }
-        EnvRecipe.from_dict({"id": "", **env})
-        TrainConfig.from_dict(train)
-        if agent_config is not None:
-            _check_agent_values(values, agent_config)
+        return _split(document, agent_config)
     except UsageError as error:
         raise UsageError(f"{path}: {error}") from None
-    return ConfigFile(run, values, env, train)
 
 
-def _check_agent_values(values: Mapping[str, Any], config: type[Settings]) -> None:
-    known = [*config.__dataclass_fields__, *RUN_KEYS, "env", "train"]
-    for name in values:
-        for table, settings in ("env", EnvRecipe), ("train", TrainConfig):
-            require(name not in settings.__dataclass_fields__, f"{name} belongs under [{table}]")
-        require(name in known, f"{config.__name__} has no setting {name!r}: {suggest(name, known)}")
-    config.from_dict(values)
+def _split(document: Mapping[str, Any], agent_config: type[Settings] | None) -> ConfigFile:
+    top = _with_field_names(document)
+    tables = top.pop("env", {}), top.pop("train", {})
+    require(all(isinstance(table, dict) for table in tables), "env and train must be tables, as in [env]")
+    env, train = map(_with_field_names, tables)
+    require("id" not in env, "a file can't name the environment: give it in the command")
+    top_names = [*RUN_KEYS, *(agent_config.__dataclass_fields__ if agent_config else ())]
+    _require_in_place(
+        {
+            "at the top, above any table": (top, top_names),
+            "under [env]": (env, EnvRecipe.__dataclass_fields__),
+            "under [train]": (train, TrainConfig.__dataclass_fields__),
+        }
+    )
+    run = {name: checked(name, top.pop(name), kind, parse=True) for name, kind in RUN_KEYS.items() if name in top}
+    EnvRecipe.from_dict({"id": "", **env})
+    TrainConfig.from_dict(train)
+    if agent_config is not None:
+        known = [*top_names, "env", "train"]
+        for name in top:
+            require(name in known, f"{agent_config.__name__} has no setting {name!r}: {suggest(name, known)}")
+        agent_config.from_dict(top)
+    return ConfigFile(run, top, env, train)
+
+
+def _require_in_place(places: Mapping[str, tuple[Collection[str], Collection[str]]]) -> None:
+    """Each place has the names that were given there, and those that belong there."""
+    homes = {name: place for place, (_, names) in places.items() for name in names}
+    for given, names in places.values():
+        for name in given:
+            require(name in names or name not in homes, f"{name} belongs {homes.get(name)}")
 
 
 def _with_field_names(table: Mapping[str, Any]) -> dict[str, Any]:
-    return {"lambda_" if key == "lambda" else key.replace("-", "_"): value for key, value in table.items()}
+    values: dict[str, Any] = {}
+    for key, value in table.items():
+        name = "lambda_" if key == "lambda" else key.replace("-", "_")
+        require(name not in values, f"{name} is set twice, in two spellings: delete one")
+        values[name] = value
+    return values
