@@ -5,13 +5,18 @@ import contextlib
 import json
 import statistics
 from collections.abc import Callable, Iterator, Mapping
+from numbers import Real
 from pathlib import Path
-from typing import Any
+from typing import Any, get_args, get_origin
 
+import numpy as np
+
+from rl._settings import field_docs
 from rl._support import require
 from rl.cli import arguments
 from rl.envs.check import check_env
 from rl.envs.ensure import ensure_vec_env
+from rl.envs.recipe import EnvRecipe
 from rl.envs.vector import VecEnv
 from rl.eval import export_policy, plot_runs, rl_evaluate, rl_record
 from rl.nn.policies import Policy
@@ -39,18 +44,22 @@ def add_commands(commands: Any) -> None:
     parser = commands.add_parser("plot", help="draw learning curves")
     parser.add_argument("dirs", type=Path, nargs="+", metavar="DIR", help="runs, folders of seeds, or monitor files")
     parser.add_argument("--out", type=Path, required=True, metavar="FILE", help=".png, .svg or .pdf")
-    parser.add_argument("--x", choices=["steps", "time"], default="steps")
-    parser.add_argument("--metric", help="a column of monitor.csv (default: the return)")
-    parser.add_argument("--window", type=arguments.count, help="episodes to average over")
-    parser.add_argument("--title")
+    parser.add_argument("--x", choices=["steps", "time"], default="steps", help="the horizontal axis (default: steps)")
+    parser.add_argument("--metric", help="a column of monitor.csv or metrics.csv (default: the return)")
+    parser.add_argument(
+        "--window", type=arguments.count, help="episodes or rows to average over (default: 5%%, up to 100)"
+    )
+    parser.add_argument("--title", help="text above the plot")
     parser.set_defaults(run=plot)
 
     parser = commands.add_parser("check", help="find what would ruin training on an environment")
     parser.add_argument("env", metavar="ENV", help="a Gymnasium id, module:Id or module:factory")
     parser.add_argument("--steps", type=arguments.count, default=1000, help="how many to play (default: 1000)")
     parser.add_argument("--buffer-size", type=arguments.count, default=1_000_000, help="(default: 1000000)")
+    parser.add_argument("--seed", type=arguments.whole_number, default=0, help="(default: 0)")
     parser.add_argument("--config", type=Path, metavar="FILE.toml", help="apply the file's [env] table")
     arguments.add_env_args(parser)
+    _add_preprocessing(parser)
     parser.set_defaults(run=check)
 
 
@@ -86,8 +95,10 @@ def plot(args: argparse.Namespace) -> None:
 
 def check(args: argparse.Namespace) -> int:
     """The status is 1 if there is an error among the findings."""
-    recipe = arguments.recipe_of(args, read_config(args.config, None).env)
-    findings = check_env(recipe, steps=args.steps, buffer_size=args.buffer_size)
+    flags = {name: value for name, value in vars(args).items() if name in arguments.WRAPPER_SETTINGS}
+    flags = {name: " ".join(value) if isinstance(value, list) else value for name, value in flags.items()}
+    recipe = arguments.recipe_of(args, read_config(args.config, None).env | flags)
+    findings = check_env(recipe, steps=args.steps, buffer_size=args.buffer_size, seed=args.seed)
     for finding in findings:
         print(f"{finding.level}: {finding.message}")
     levels = {finding.level for finding in findings}
@@ -107,7 +118,7 @@ def summary(result: Mapping[str, Any], env: VecEnv) -> str:
         parts.append(f"success rate {result['success_rate']:.0%}")
     for key in env.metadata.get("info_keys", ()):
         values = [infos[-1].get(key) for infos in result.get("info", ())]
-        if numbers := [value for value in values if isinstance(value, int | float)]:
+        if numbers := [float(value) for value in values if isinstance(value, Real | np.bool_)]:
             parts.append(f"{key} {statistics.fmean(numbers):.4g}")
     return ", ".join(parts)
 
@@ -122,6 +133,15 @@ def _add_playing(commands: Any, name: str, text: str, run: Callable[..., None], 
     arguments.add_stored_env(parser)
     parser.set_defaults(run=run)
     return parser
+
+
+def _add_preprocessing(parser: arguments.Parser) -> None:
+    group, docs = parser.add_argument_group("preprocessing, as for rl train"), field_docs(EnvRecipe)
+    for name, field in arguments.WRAPPER_SETTINGS.items():
+        types = [get_origin(option) or option for option in get_args(field.type) or [field.type]]
+        number = {"nargs": "+" if tuple in types else None, "metavar": "N"}
+        kind: Any = {"action": argparse.BooleanOptionalAction} if bool in types else number
+        group.add_argument(arguments.flag(name), default=argparse.SUPPRESS, help=docs[name], **kind)
 
 
 @contextlib.contextmanager

@@ -10,13 +10,16 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any, Literal, get_args
 
-import gymnasium
 import numpy as np
 from gymnasium import spaces
 
 from rl._machine import memory_limit
+from rl._settings import Count, Natural, checked
 from rl._spaces import ARRAY_SPACES, choice_counts, nbytes, require_action_space
 from rl._support import require
+from rl.envs.ensure import EnvLike, is_source
+from rl.envs.legacy import LegacyEnv, as_gymnasium
+from rl.envs.recipe import EnvRecipe
 from rl.errors import UsageError
 
 _Level = Literal["error", "warning", "note"]
@@ -30,21 +33,22 @@ class Finding:
     """An "error" breaks training, a "warning" is likely to harm it, and a "note" is worth knowing."""
 
     level: _Level
+    """One of "error", "warning" and "note"."""
     message: str
+    """What was seen, and what to do about it."""
 
 
-def check_env(
-    make_env: Callable[[], gymnasium.Env[Any, Any]], *, steps: int = 1000, buffer_size: int = 1_000_000, seed: int = 0
-) -> list[Finding]:
+def check_env(env: EnvLike, *, steps: int = 1000, buffer_size: int = 1_000_000, seed: int = 0) -> list[Finding]:
     """What up to `steps` random legal actions reveal, errors first. A slow environment gets fewer steps.
 
-    To find unseeded randomness, a second environment repeats them after the first is closed.
+    `env` is an id, a factory, or one environment, which is left open. To find unseeded randomness the actions are
+    repeated, where possible on a second environment, after the first is closed. The memory that is reported is
+    for a replay buffer of `buffer_size` steps.
     """
-    require(callable(make_env), "check_env needs a function that makes the environment: pass `lambda: ...`")
-    require(steps >= 1, f"steps must be 1 or more, not {steps}")
-    require(buffer_size >= 1, f"buffer_size must be 1 or more, not {buffer_size}")
-    require(seed >= 0, f"seed must be 0 or more, not {seed}")
-    first = _Play(make_env(), int(seed))
+    steps, buffer_size = checked("steps", steps, Count), checked("buffer_size", buffer_size, Count)
+    seed = checked("seed", seed, Natural)
+    source = EnvRecipe(id=env) if isinstance(env, str) else env
+    first = _Play(source, seed)
     with first.session():
         first.check_spaces(buffer_size)
         first.play(steps)
@@ -53,7 +57,7 @@ def check_env(
     if first.finished and first.live:
         first.report("note", "the environment is live, so whether a seed repeats a run was not checked")
     elif first.finished:
-        second = _Play(make_env(), int(seed))
+        second = _Play(source, seed)
         with second.session():
             second.play(_REPLAYED_STEPS, first.actions)
         if any(ours != theirs for ours, theirs in zip(first.digests, second.digests, strict=False)):
@@ -74,9 +78,10 @@ class _Broken(Exception):
 class _Play:
     """One environment from its first reset to its closing, and what was seen on the way."""
 
-    def __init__(self, env: Any, seed: int) -> None:
-        self.env, self.seed = env, seed
-        self.live = bool((getattr(env, "metadata", None) or {}).get("live"))
+    def __init__(self, source: EnvLike, seed: int) -> None:
+        self.owned, self.seed = is_source(source), seed
+        self.env = as_gymnasium(source() if self.owned else source)
+        self.live = bool((self.env.metadata or {}).get("live"))
         self.finished = False
         self.findings: dict[str, Finding] = {}
         self.actions: list[Any] = []
@@ -99,13 +104,22 @@ class _Play:
             self.report("error", str(error))
         finally:
             try:
-                _call("close()", getattr(self.env, "close", lambda: None))
+                if self.owned:
+                    _call("close()", self.env.close)
             except _Broken as error:
                 self.report("error", str(error))
 
     def check_spaces(self, buffer_size: int) -> None:
-        if hasattr(self.env, "num_envs") and not isinstance(self.env, gymnasium.Env):
-            raise UsageError("this is a vector environment: check one of the environments inside it")
+        if isinstance(adapter := self.env.unwrapped, LegacyEnv):
+            require(
+                not hasattr(adapter.env, "num_envs"),
+                "this is a vector environment: check one of the environments inside it",
+            )
+            self.report(
+                "note",
+                "the environment is adapted as one of the old Gym API: if step() returns four values, set "
+                'info["TimeLimit.truncated"] when time runs out, or that is learned as a real end',
+            )
         observations: Any = getattr(self.env, "observation_space", None)
         actions: Any = getattr(self.env, "action_space", None)
         for name, space in _leaf_spaces(observations, "observation"):
@@ -119,25 +133,14 @@ class _Play:
             size = buffer_size * (nbytes(observations) / (self._find("stack_size") or 1) + nbytes(actions) + 30)
         except UsageError as error:
             raise _Broken(str(error)) from None
-        if isinstance(actions, spaces.Box):
-            self._check_action_bounds(actions)
+        if isinstance(actions, spaces.Box) and np.abs([actions.low, actions.high], dtype=float).max() >= 1e30:
+            self.report("warning", "action is unbounded, so a policy can't be scaled to it: give its Box finite limits")
         amount = f"{size / 1e9:,.1f} GB" if size >= 1e9 else f"{size / 1e6:.3g} MB"
         need = f"a replay buffer of {buffer_size:,} steps needs about {amount}"
         if size > 0.8 * (memory_limit() or np.inf):
             self.report("warning", f"{need}, too much for this machine: lower it with --buffer-size N")
         else:
             self.report("note", f"{need}; --buffer-size N changes that")
-
-    def _check_action_bounds(self, space: spaces.Box) -> None:
-        reach = np.maximum(np.abs(space.low.astype(float)), np.abs(space.high.astype(float)))
-        if (reach > 1e30).any():
-            self.report("warning", "action is unbounded, so a policy can't be scaled to it: give its Box finite limits")
-        elif ((reach > 10) | ((reach > 0) & (reach < 0.1))).any():
-            self.report(
-                "warning",
-                f"action ranges from {space.low.min():g} to {space.high.max():g}, but a new policy explores "
-                "around -1 to 1: use --rescale-actions",
-            )
 
     def play(self, steps: int, script: list[Any] | None = None) -> None:
         sampler = copy.deepcopy(self.env.action_space)
@@ -154,9 +157,9 @@ class _Play:
             if time.monotonic() > deadline:
                 break
 
-    def _reset(self, **seed: int) -> Mapping[str, Any]:
+    def _reset(self, seed: int | None = None) -> Mapping[str, Any]:
         fix = "define reset(self, *, seed=None, options=None) and return (obs, info)"
-        result = _call("reset()", lambda: self.env.reset(**seed), api_fix=fix)
+        result = _call("reset()", lambda: self.env.reset(seed=seed), api_fix=fix)
         if not (isinstance(result, tuple) and len(result) == 2 and isinstance(result[1], Mapping)):
             raise _Broken(f"reset() does not return (obs, info), as in the old Gym API: {fix}")
         self._observe(result[0], ())
@@ -210,7 +213,7 @@ class _Play:
                     f"{name} is outside its space (values from {array.min():g} to {array.max():g}): "
                     "widen the space or clip the observation",
                 )
-            if isinstance(space, spaces.Box) and not (space.dtype == np.uint8 and array.ndim >= 2):
+            if isinstance(space, spaces.Box) and not _is_picture(space):
                 self.peaks[name] = np.maximum(self.peaks.get(name, 0), np.abs(array.astype(float)).ravel())
         self.digests.append(digest.digest())
 
@@ -221,8 +224,6 @@ class _Play:
         return _call("action_masks()", masks) if callable(masks) else None
 
     def _find(self, name: str) -> Any:
-        if not hasattr(self.env, "has_wrapper_attr"):
-            return getattr(self.env, name, None)
         return self.env.get_wrapper_attr(name) if self.env.has_wrapper_attr(name) else None
 
     def check_scales(self) -> None:
@@ -247,7 +248,7 @@ class _Play:
                 self.report("note", f"{cost}: an off-policy algorithm needs the fewest")
             else:
                 self.report("warning", f"{cost}: run several at once, with --num-envs N and --workers N")
-        limit = getattr(getattr(self.env, "spec", None), "max_episode_steps", None)
+        limit = getattr(self.env.spec, "max_episode_steps", None)
         if not self.episodes and not (limit or self._find("_max_episode_steps")):
             self.report(
                 "warning" if taken >= 1000 else "note",
@@ -279,6 +280,14 @@ def _numbers(value: Any) -> Any:
 def _is_scalar(value: Any, kinds: str) -> bool:
     array = _numbers(value)
     return array is not None and array.ndim == 0 and array.dtype.kind in kinds
+
+
+def _is_picture(space: spaces.Box) -> bool:
+    """Whether its encoder scales it by its bounds, so that the size of its values doesn't matter."""
+    sides = sorted(space.shape)[-2:]
+    if len(sides) == 2 and space.dtype == np.uint8:
+        return sides[0] >= 5
+    return bool(len(sides) == 2 and sides[0] >= 8 and space.low.min() == 0 and space.high.max() <= 255)
 
 
 def _children(space: Any) -> dict[Any, Any] | None:

@@ -1,6 +1,7 @@
 import json
 import math
 from pathlib import Path
+from types import SimpleNamespace
 
 import imageio.v3 as imageio
 import numpy as np
@@ -8,6 +9,7 @@ import pytest
 import torch
 
 import rl
+from rl.cli.inspection import summary
 from rl.envs import EnvRecipe
 from tests.run.support import WALK, Walk, tiny, train
 
@@ -62,3 +64,20 @@ class Broken(Walk):
 def test_check_ends_with_status_1_only_for_an_error(command):
     assert "error" not in command("check", WALK, "--steps", 30, "--env-arg", "length=3").out
     assert "error: " in command("check", f"{__name__}:Broken", "--steps", 30, status=1).out
+
+
+def test_check_takes_the_preprocessing_flags_that_it_recommends(command, mistake):
+    words = "check", WALK, "--env-arg", "length=5000", "--steps", 30, "--seed", 1
+    assert "--time-limit N" in command(*words).out
+    assert "--time-limit N" not in command("check", "--time-limit", 5, *words[1:]).out
+    Path("my.toml").write_text("[env]\ngrey = true")
+    assert "uint8 frames" in mistake(*words, "--config", "my.toml")
+    command(*words, "--config", "my.toml", "--no-grey")
+    assert "resize must be" in mistake(*words, "--resize", 8)
+
+
+def test_the_summary_averages_numpy_values_too():
+    infos = [[{"kills": np.int64(1), "won": np.True_, "map": "a"}], [{"kills": np.float32(2), "won": False}]]
+    result = {"episode_rewards": [0, 0], "mean_reward": 0, "mean_length": 1, "info": infos}
+    env = SimpleNamespace(metadata={"info_keys": ["kills", "won", "map"]})
+    assert summary(result, env).endswith("kills 1.5, won 0.5")

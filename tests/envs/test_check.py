@@ -52,13 +52,12 @@ def reused_array():
 
 @pytest.mark.parametrize("env_id", ["CartPole-v1", "Pendulum-v1", "Taxi-v4", "Blackjack-v1"])
 def test_sound_environments_pass(env_id):
-    assert problems(check_env(lambda: gymnasium.make(env_id))) == []
+    assert problems(check_env(env_id)) == []
 
 
 NESTED = spaces.Dict(a=spaces.Tuple([spaces.Discrete(2), spaces.Box(-1, 1, (2,))]))
 FAULTS = [
     ({"reset": lambda seed: ONES}, "error", "old Gym API"),
-    ({"reset": lambda: ONES}, "error", "seed=None"),
     ({"step": lambda action: (ONES, 0, False, {})}, "error", "4 values"),
     ({"step": lambda action: (ONES, 0, None, False, {})}, "error", "terminated is None"),
     ({"step": lambda action: (ONES, 0, True, False, [])}, "error", "return a dict"),
@@ -78,7 +77,6 @@ FAULTS = [
     ({"observe": lambda: np.array([0.001, 50])}, "warning", "--norm-obs"),
     ({"observe": lambda: ONES * 5000}, "warning", "--norm-obs"),
     ({"action_space": spaces.Box(-np.inf, np.inf, (1,))}, "warning", "unbounded"),
-    ({"action_space": spaces.Box(0, 500, (1,))}, "warning", "--rescale-actions"),
     ({"action_space": spaces.Dict(a=spaces.Discrete(2))}, "error", "actions of type Dict"),
     ({"observe": lambda: ONES * (1 + 1 / (1 + next(UNSEEDED)))}, "warning", "self.np_random"),
 ]
@@ -93,6 +91,28 @@ def test_each_fault_is_reported_once(changes, level, message):
 def test_the_old_api_is_named_through_a_wrapper():
     old = Toy(step=lambda action: (ONES, 0, False, {}))
     assert "old Gym API" in check_env(lambda: gymnasium.wrappers.TimeLimit(old, 5))[0].message
+
+
+def test_an_old_api_that_training_adapts_is_only_a_note():
+    findings = check_env(lambda: Toy(reset=ONES.copy, step=lambda action: (ONES.copy(), 0, True, {})), steps=20)
+    assert not problems(findings) and "TimeLimit.truncated" in findings[0].message
+
+
+@pytest.mark.parametrize(
+    "changes",
+    [
+        {"action_space": spaces.Box(0, 500, (1,))},
+        {"observation_space": spaces.Box(0, 255, (8, 8, 3)), "observe": lambda: np.full((8, 8, 3), 200.0)},
+    ],
+)
+def test_what_policies_scale_by_themselves_is_no_problem(changes):
+    assert problems(check_env(lambda: Toy(**changes), steps=20)) == []
+
+
+def test_an_environment_object_is_checked_and_left_open():
+    env = Toy(observe=lambda: ONES * (1 + 1 / (1 + next(UNSEEDED))), close=lambda: pytest.fail("closed"))
+    (finding,) = problems(check_env(env, steps=20))
+    assert "self.np_random" in finding.message
 
 
 def test_a_reused_array():
@@ -155,9 +175,15 @@ def test_buffer_memory_counts_one_frame_of_a_stack():
 
 
 def test_bad_arguments():
-    with pytest.raises(UsageError, match="a function that makes"):
-        check_env(Toy())
+    with pytest.raises(UsageError, match="not an environment"):
+        check_env(None)
     with pytest.raises(UsageError, match="steps must be"):
         check_env(Toy, steps=0)
     with pytest.raises(UsageError, match="vector environment"):
         check_env(lambda: gymnasium.vector.SyncVectorEnv([Toy]))
+    with pytest.raises(UsageError, match="vector environment"):
+        check_env(f"{__name__}:vector_toy")
+
+
+def vector_toy():
+    return gymnasium.vector.SyncVectorEnv([Toy])
