@@ -8,6 +8,7 @@ import numbers
 import os
 import re
 import shutil
+import warnings
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Literal, TextIO
@@ -60,7 +61,7 @@ class Table:
 
     def plain_number(self, cell: str, line: int) -> str | None:
         """The cell's number as Python spells it, or None for text."""
-        if self.delimiter == "," and _PLAIN_NUMBER.fullmatch(cell) and not self.resaved:
+        if self.has_plain_numbers and _PLAIN_NUMBER.fullmatch(cell):
             return cell
         readings = _readings(cell)
         if len(set(readings.values())) < 2:
@@ -73,6 +74,12 @@ class Table:
             f"{self.path}, line {line}: {cell!r} could be {readings['.']} or {readings[',']}; "
             "save the file with commas between cells, decimal points and no thousands separators"
         )
+
+    @functools.cached_property
+    def has_plain_numbers(self) -> bool:
+        """Whether no cell can hold a decimal comma, which between commas needs quotes."""
+        body = itertools.islice(self._lines(), self.header_line, None)
+        return self.delimiter == "," and not (self.resaved and any('"' in line for line in body))
 
     @functools.cached_property
     def decimal_mark(self) -> str | None:
@@ -148,6 +155,7 @@ class CsvLog:
         self._comment = comment
         self._columns: dict[str, None] = dict.fromkeys(columns)
         self._file = self._rewrite((), keep)
+        self._flushed_rows = self.rows
 
     def append(self, row: Mapping[str, object]) -> None:
         if not row.keys() <= self._columns.keys():
@@ -162,6 +170,13 @@ class CsvLog:
     def flush(self) -> None:
         """Hand every row to the operating system, where it outlives this process."""
         self._file.flush()
+        if self.rows > self._flushed_rows and os.fstat(self._file.fileno()).st_nlink == 0:
+            warnings.warn(
+                f"{self.path} was deleted or replaced while it was being written, so rows are lost: "
+                "give each environment or writer a file of its own",
+                stacklevel=1,
+            )
+        self._flushed_rows = self.rows
 
     def close(self) -> None:
         self._file.close()
@@ -205,7 +220,7 @@ class CsvLog:
 def _rows_to_keep(table: Table, keep: int | None) -> Iterator[list[str]]:
     # We end every row, so an unended one may have lost digits. One that `keep` counts was whole.
     rows = table.rows(ended_only=keep is None and not table.resaved)
-    localised = table.resaved and (table.delimiter != "," or table.decimal_mark == ",")
+    localised = table.delimiter != "," or (not table.has_plain_numbers and table.decimal_mark == ",")
     for line, cells in itertools.islice(rows, keep):
         yield [table.plain_number(cell, line) or cell for cell in cells] if localised else cells
 

@@ -145,3 +145,11 @@ def test_appending_holds_no_rows(path):
     tracemalloc.stop()
     log.close()
     assert peak < 200_000
+
+
+@pytest.mark.parametrize(("row", "number"), [("1.234,2", "1.234"), ('1.234,"2,5"', "1234")])
+def test_a_point_groups_thousands_only_beside_decimal_commas(path, row, number):
+    path.write_bytes(f'#{{"k": 1}}\r\na,b\r\n{row}\r\n'.encode())
+    table = Table(path)
+    assert table.plain_number("1.234", 3) == number
+    assert table.has_plain_numbers == (number == "1.234")

@@ -39,13 +39,15 @@ class EpisodeLog:
         header: dict[str, object] = {"t_start": time.time(), "env_id": env_id}
         if self.path.exists():
             table = Table(self.path, expect=_COLUMNS)
-            if any(table):
+            if rows := list(table):
                 names = [table.columns[index] for index in _find_columns(table)]
                 require(
                     tuple(names) == _COLUMNS,
                     f"{self.path}, line {table.header_line}: rename the columns {names} back to r, l and t",
                 )
                 header |= _header(table)
+                if keep is None and _ends_half_written(rows, table.columns.index("t")):
+                    keep = len(rows) - 1
         # A separator inside a string would start a new cell, perhaps a formula, in a spreadsheet.
         comment = re.sub(r";|,(?! )", lambda match: f"\\u{ord(match[0]):04x}", json.dumps(header))
         self._log = CsvLog(self.path, columns=(*_COLUMNS, *self._info_keys), comment=comment, keep=keep)
@@ -78,11 +80,12 @@ class EpisodeLog:
 class Monitor(gymnasium.Wrapper[Any, Any, Any, Any]):
     """Logs one environment's episodes, and reports each in `info["episode"]` on its last step.
 
-    `path` is a CSV file, or a folder to hold `monitor.csv`. Where a wrapper below reports
-    `info["episode_info"]`, that defines the episode: a lost life is not a finished game.
+    `path` is a CSV file, or a folder to hold `monitor.csv`. An existing log is continued. Each environment needs
+    a file of its own, such as `logs/0.monitor.csv`. The last step's `info_keys` and `is_success` become columns.
+    Where a wrapper below reports `info["episode_info"]`, that defines the episode: a lost life is not a game.
     """
 
-    def __init__(self, env: gymnasium.Env[Any, Any], path: PathLike, *, info_keys: Iterable[str] = ()):
+    def __init__(self, env: gymnasium.Env[Any, Any], path: PathLike, *, info_keys: Iterable[str] = ()) -> None:
         require(
             isinstance(env, gymnasium.Env),
             f"Monitor wraps one gymnasium.Env, not a {type(env).__name__}: wrap each environment on its own",
@@ -119,7 +122,9 @@ class Episodes:
     """Logged episodes in the order they ended, one array element each."""
 
     rewards: NDArray[np.float64]
+    """The raw returns, with NaN for a blank."""
     lengths: NDArray[np.int64]
+    """The number of steps."""
     times: NDArray[np.float64]
     """Seconds from the start of the run to the episode's end."""
     extras: Mapping[str, NDArray[Any]]
@@ -161,7 +166,7 @@ def _read_table(table: Table) -> Episodes:
     if not rows and (table.ends_mid_line or not table.columns):  # cut off before its header was whole
         return Episodes(np.zeros(0), np.zeros(0, np.int64), np.zeros(0), {})
     r_index, l_index, t_index = _find_columns(table)
-    if rows and table.ends_mid_line and not rows[-1][1][t_index]:
+    if _ends_half_written(rows, t_index):
         rows.pop()
 
     def column(index: int, meaning: str, *, counts: bool = False) -> NDArray[np.float64]:
@@ -191,6 +196,11 @@ def _read_table(table: Table) -> Episodes:
             texts = [cells[index] for _, cells in rows]
             extras[name] = np.array(texts, object) if None in values else np.array(values, np.float64)
     return Episodes(rewards, lengths, times + np.cumsum(falls), extras)
+
+
+def _ends_half_written(rows: list[tuple[int, list[str]]], t_index: int) -> bool:
+    """An editor may have given the row a line ending since, or a spreadsheet its missing cells."""
+    return bool(rows) and not rows[-1][1][t_index]
 
 
 def _number(table: Table, cell: str, line: int) -> float | None:

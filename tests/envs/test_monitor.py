@@ -108,7 +108,7 @@ def test_a_restarted_clock_keeps_rising(tmp_path):
         ("steps,loss\n1,2\n", "line 1: not an episode log"),
         (HEAD + "r,l,t\n1,2,3\nTotal,2,4\n", "line 4: r is 'Total'"),
         (HEAD + "r,l,t\n1,2.5,3\n", "line 3: l is '2.5'"),
-        (HEAD + "r,l,t\n1,2,\n", "line 3: t is ''"),
+        (HEAD + "r,l,t\n1,2,\n1,2,3\n", "line 3: t is ''"),
         (HEAD + "r;l;t\n1.234;2;3\n", "line 3: '1.234' could be"),
         (HEAD + "r,l,t\n1,1,3\n1,1,2\n1,1,1\n", "line 4: episodes are out of order"),
     ],
@@ -117,6 +117,21 @@ def test_unclear_files_are_refused(tmp_path, text, message):
     (tmp_path / "monitor.csv").write_text(text)
     with pytest.raises(UsageError, match=f"monitor.csv, {message}"):
         read_episodes(tmp_path)
+
+
+@pytest.mark.parametrize("body", ["r,l,t\n1,2,3\n4,5\n", "r;l;t\r\n1;2;3\r\n4;;\r\n"])
+def test_a_half_written_row_stays_out_after_the_file_is_saved_again(tmp_path, body):
+    (tmp_path / "monitor.csv").write_bytes((HEAD + body).encode())
+    assert read_episodes(tmp_path).rewards.tolist() == [1]
+    with Monitor(ThreeSteps(), tmp_path) as env:
+        play(env, 3)
+    assert read_episodes(tmp_path).rewards.tolist() == [1, 3]
+
+
+def test_two_monitors_on_one_file_lose_no_episode_silently(tmp_path):
+    first, second = Monitor(ThreeSteps(), tmp_path), Monitor(ThreeSteps(), tmp_path)
+    with first, second, pytest.warns(UserWarning, match="a file of its own"):
+        play(first, 3)
 
 
 def test_bad_paths_and_keys(tmp_path):
