@@ -5,6 +5,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
+from rl._settings import Count, Natural, checked
 from rl._support import require
 
 
@@ -23,7 +24,7 @@ def bootstrap_interval(
     With only a few runs it is narrower than the real uncertainty.
     """
     require(0 < confidence < 1, f"confidence must be between 0 and 1, such as 0.95, not {confidence}")
-    require(resamples >= 1, f"resamples must be 1 or more, not {resamples}")
+    resamples, seed = checked("resamples", resamples, Count), checked("seed", seed, Natural)
     samples = _samples(values, axis)
     generator = np.random.default_rng(seed)
     count = len(samples)
@@ -40,5 +41,5 @@ def bootstrap_interval(
 def _samples(values: ArrayLike, axis: int) -> NDArray[np.float64]:
     samples = np.moveaxis(np.atleast_1d(np.asarray(values, dtype=np.float64)), axis, 0)
     require(len(samples), "there are no values to summarise: give at least one")
-    require(not np.isnan(samples).any(), "a value to summarise is NaN: leave that run out or repeat it")
+    require(np.isfinite(samples).all(), "a value to summarise is NaN or infinite: leave that run out or repeat it")
     return samples

@@ -27,7 +27,13 @@ def test_each_column_has_its_own_interval():
 
 @pytest.mark.parametrize(
     ("values", "options", "message"),
-    [([], {}, "no values"), ([1, np.nan], {}, "NaN"), ([1], {"confidence": 95}, "between 0 and 1")],
+    [
+        ([], {}, "no values"),
+        ([1, np.nan], {}, "NaN"),
+        ([1], {"confidence": 95}, "between 0 and 1"),
+        ([1, np.inf], {}, "infinite"),
+        ([1], {"resamples": 0.5}, "whole number"),
+    ],
 )
 def test_bad_input(values, options, message):
     with pytest.raises(UsageError, match=message):

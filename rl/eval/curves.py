@@ -1,0 +1,153 @@
+"""Finds the runs under some paths, decides which are seeds of one curve, and reads their points."""
+
+import json
+import os
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from rl._csv import Table
+from rl._support import require, suggest
+from rl._text import PathLike, read_text
+from rl.envs.monitor import read_episodes
+from rl.errors import UsageError
+
+Runs = PathLike | Sequence[PathLike] | Mapping[str, PathLike | Sequence[PathLike]]
+
+# With the algorithm, environment and config, these tell apart experiments that were set up in Python.
+_SETUP = "custom_class", "custom_networks", "num_envs", "observation_space", "action_space", "world_size"
+
+
+@dataclass(frozen=True)
+class Run:
+    path: Path
+    settings: str | None = None
+    """Equal for runs that differ only by seed. None without a run.json."""
+    seed: object = None
+    description: str = ""
+    world_size: int = 1
+
+
+class Series(NamedTuple):
+    xs: NDArray[np.float64]
+    ys: NDArray[np.float64]
+    points: str
+    """What a point is: "episodes", or "rows" of metrics.csv."""
+
+
+def find_curves(runs: Runs) -> list[tuple[str, list[Run]]]:
+    """Each curve's label and runs."""
+    if isinstance(runs, Mapping):
+        labelled = [(str(key), [run for path in _paths(runs[key]) for run in _find_runs(path)]) for key in runs]
+        for label, group in labelled:
+            require(group, f"the curve {label!r} has no runs: give it at least one path")
+        return labelled
+    groups: dict[tuple[bool, Path, object], list[Run]] = {}
+    for path in _paths(runs):
+        for run in _find_runs(path):
+            is_listed = run.path == path
+            settings = run.settings or (path if is_listed else None)
+            groups.setdefault((is_listed, _home(run.path).parent, settings), []).append(run)
+    found = [(key[:2], part) for key, group in groups.items() for part in _split_repeated_seeds(group)]
+    curves_in = Counter(place for place, _ in found)
+    names = []
+    for (is_listed, folder), group in found:
+        first = group[0]
+        if len(group) == 1:
+            names.append((_home(first.path).name, str(first.path)))
+        elif not is_listed and curves_in[is_listed, folder] == 1:
+            names.append((folder.name, str(first.path.parent)))
+        else:
+            names.append((first.description or folder.name, f"{first.path}, ..."))
+    uses = Counter(name for name, _ in names)
+    return [
+        ((name if uses[name] == 1 else longer) + (f" ({len(group)} runs)" if len(group) > 1 else ""), group)
+        for (name, longer), (_, group) in zip(names, found, strict=True)
+    ]
+
+
+def read_series(run: Run, x: str, metric: str) -> Series:
+    """A column of the episode log, or else of metrics.csv, over "steps" or "time"."""
+    episodes = read_episodes(run.path)
+    columns: dict[str, NDArray[Any]] = {**episodes.extras, "r": episodes.rewards, "l": episodes.lengths}
+    metrics_file = _home(run.path) / "metrics.csv"
+    if metric not in columns and metrics_file.is_file():
+        table = Table(metrics_file, expect=["steps", "seconds"])
+        require(metric in table.columns, _no_column(run, metric, [*columns, *table.columns]))
+        xs, ys, points = _numbers(table, "seconds" if x == "time" else "steps"), _numbers(table, metric), "rows"
+    else:
+        require(episodes, f"{run.path} has no finished episode yet: train for longer or leave it out")
+        require(metric in columns, _no_column(run, metric, [*columns]))
+        require(columns[metric].dtype != object, f"{metric!r} in {run.path} holds text: choose a column of numbers")
+        xs = episodes.times if x == "time" else np.cumsum(episodes.lengths, dtype=np.float64) * run.world_size
+        ys, points = columns[metric].astype(np.float64), "episodes"
+        if metric == "is_success":
+            ys = np.nan_to_num(ys)  # as in every success rate, an episode that doesn't report success has failed
+    known = np.isfinite(xs) & np.isfinite(ys)
+    require(known.any(), f"{metric!r} is blank in all {points} of {run.path}: choose another column")
+    return Series(xs[known], ys[known], points)
+
+
+def _no_column(run: Run, name: str, known: list[str]) -> str:
+    return f"{run.path} has no column {name!r}: {suggest(name, known)}"
+
+
+def _numbers(table: Table, name: str) -> NDArray[np.float64]:
+    require(name in table.columns, f"{table.path} has lost its column {name!r}: restore it")
+    index, values = table.columns.index(name), []
+    for line, cells in table:
+        number = table.plain_number(cells[index] or "nan", line)
+        if number is None:
+            raise UsageError(f"{table.path}, line {line}: {name} is {cells[index]!r}; make it a number or blank")
+        values.append(float(number))
+    return np.array(values)
+
+
+def _split_repeated_seeds(group: list[Run]) -> list[list[Run]]:
+    """Runs with one seed are no independent samples, and probably differ in code that run.json can't show."""
+    seeds = [repr(run.seed) for run in group if run.seed is not None]
+    return [group] if len(set(seeds)) == len(seeds) else [[run] for run in group]
+
+
+def _home(path: Path) -> Path:
+    """The run's folder, or the file where that has a name of its own."""
+    path = Path(os.path.abspath(path))
+    return path.parent if path.name == "monitor.csv" else path
+
+
+def _paths(paths: PathLike | Sequence[PathLike]) -> list[Path]:
+    listed = [paths] if isinstance(paths, str | os.PathLike) else paths
+    return list({Path(path).resolve(): Path(path) for path in listed}.values())
+
+
+def _find_runs(path: Path) -> list[Run]:
+    require(path.exists(), f"{path} does not exist: give a run folder or a monitor file")
+    if not path.is_dir() or any(path.glob("*monitor.csv")):
+        return [_read_run(path)]
+    folders = {file.parent for file in path.glob("*/*monitor.csv")}
+    folders |= {file.parent for file in path.glob("*/*/*monitor.csv") if file.parent.parent not in folders}
+    require(folders, f"no monitor.csv in {path} or in its folders: give a run folder or a folder of runs")
+    return [_read_run(folder) for folder in sorted(folders)]
+
+
+def _read_run(path: Path) -> Run:
+    file = _home(path) / "run.json"
+    if not file.is_file():
+        return Run(path)
+    text = read_text(file)
+    try:
+        run = json.loads(text)
+        settings = json.dumps([run["algo"], run["env"], run["config"], *map(run.get, _SETUP)], sort_keys=True)
+        description = f"{run.get('custom_class') or run['algo']} {(run['env'] or {}).get('id') or ''}".strip()
+        world_size = run.get("world_size", 1)
+        if not isinstance(world_size, int) or world_size < 1:
+            raise ValueError(f"world_size is {world_size!r}")
+    except (ValueError, KeyError, TypeError, AttributeError) as error:
+        cause = f"no {error}" if isinstance(error, KeyError) else error
+        raise UsageError(f"{file} does not describe a run ({cause}): restore it or move it away") from error
+    return Run(path, settings, run.get("seed"), description, world_size)
