@@ -4,10 +4,10 @@ import itertools
 import os
 import shlex
 import shutil
-import sys
+import subprocess
 import tempfile
 import weakref
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -17,6 +17,8 @@ from numpy.typing import NDArray
 
 from rl._support import import_extra, require
 from rl.envs.doom.scenarios import Player
+from rl.envs.doom.watchdog import Watchdog
+from rl.envs.supervisor import ask_to_stop, supervised
 from rl.errors import EnvError
 
 # In the order of Player's fields.
@@ -26,6 +28,8 @@ VARIABLES = [
 ]
 OPPOSITES = [("TURN_RIGHT", "TURN_LEFT"), ("MOVE_RIGHT", "MOVE_LEFT"), ("MOVE_FORWARD", "MOVE_BACKWARD")]
 DEFAULT_TIME_LIMIT_TICS = 2100
+HANG_SECONDS = 60.0
+OUTPUT_TAIL_BYTES = 120
 FRAMES_TO_SETTLE = 17  # the sway is at most 16 units, and falls by one for each frame drawn
 
 
@@ -43,10 +47,12 @@ class Engine:
     def __init__(self, settings: Path, wad: Path) -> None:
         vizdoom = import_extra("vizdoom", "doom")
         self._wad = wad
-        self._failures = tuple(getattr(vizdoom, name) for name in dir(vizdoom) if name.endswith("Exception"))
+        self._failures = OSError, *(getattr(vizdoom, name) for name in dir(vizdoom) if name.endswith("Exception"))
         self._variables = [getattr(vizdoom.GameVariable, name) for name in VARIABLES]
         self._executable = vizdoom.exe_path
-        self._cleanup: weakref.finalize[Any, Engine] | None = None
+        self._base_game = Path(vizdoom.install_path, "freedoom2.wad")
+        self._running = False
+        self._cleanup: Callable[[], object] = lambda: None
 
         self._game = game = vizdoom.DoomGame()
         understood = game.load_config(str(settings))
@@ -64,9 +70,9 @@ class Engine:
         game.set_window_visible(False)
 
     def new_episode(self, seed: int) -> None:
+        if not self._running:
+            self._start()
         with self._reporting_failure():
-            if self._cleanup is None:
-                self._start()
             self._settle_weapon()
             self._game.set_seed(seed)
             self._game.new_episode()
@@ -85,16 +91,30 @@ class Engine:
         return None if state is None else state.screen_buffer
 
     def close(self) -> None:
-        if self._cleanup is not None:
-            self._cleanup()
-            self._cleanup = None
+        self._running = False
+        self._cleanup()
 
     def _start(self) -> None:
+        self._cleanup()  # of a start that Ctrl-C cut short
         folder = Path(tempfile.mkdtemp(prefix="plain-rl-doom-"))
-        self._cleanup = weakref.finalize(self, _stop, self._game, folder, os.getpid())
-        self._game.set_doom_config_path(str(folder / "engine.ini"))
-        self._game.set_vizdoom_path(_supervised(self._executable, folder))
-        self._game.init()
+        self._watchdog = Watchdog(HANG_SECONDS, lambda: ask_to_stop(folder))
+        self._cleanup = weakref.finalize(self, _stop, self._game, self._watchdog, folder, os.getpid())
+        with self._reporting_failure():
+            if launcher := _launcher(self._executable, folder):
+                self._try_out(launcher)
+            self._game.set_doom_config_path(str(folder / "engine.ini"))
+            self._game.set_vizdoom_path(launcher or self._executable)
+            self._game.init()
+        self._running = True
+
+    def _try_out(self, launcher: str) -> None:
+        """Load the map and quit. An engine that fails to start inside `init()` segfaults our own process."""
+        files = ["-iwad", str(self._base_game), "-file", str(self._wad), "-config", "trial.ini"]
+        unseen = ["+viz_window_hidden", "1", "+viz_noxserver", "1", "-nosound", "-nojoy"]
+        trial = subprocess.Popen([launcher, *files, *unseen, "+quit"], stdout=subprocess.PIPE, stderr=subprocess.STDOUT)
+        words = trial.communicate()[0][-OUTPUT_TAIL_BYTES:].decode(errors="replace").split()
+        if trial.returncode or self._watchdog.fired:
+            raise ChildProcessError(f"at its start, it last printed {' '.join(words)!r}")
 
     def _settle_weapon(self) -> None:
         """The renderer carries the weapon's sway into the next episode. Standing still winds it down."""
@@ -105,26 +125,33 @@ class Engine:
     @contextmanager
     def _reporting_failure(self) -> Iterator[None]:
         try:
-            yield
+            with self._watchdog:
+                yield
         except self._failures as error:
             self.close()
+            cause = f"it hung for {HANG_SECONDS:g} s" if self._watchdog.fired else str(error).rstrip(".")
             raise EnvError(
-                f"the Doom engine died on {self._wad} ({str(error).rstrip('.')}): check that the map is "
-                "intact and that memory has not run out; reset() starts a new engine"
+                f"the Doom engine died on {self._wad} ({cause}): check that the map is intact and that memory "
+                "has not run out; reset() starts a new engine"
             ) from error
 
 
-def _supervised(executable: str, folder: Path) -> str:
-    """A program that takes the engine's arguments and runs it under supervisor.py, where that can work."""
-    supervisor = Path(__file__).with_name("supervisor.py")
-    command = [sys.executable, "-I", "-S", str(supervisor), str(os.getpid()), str(folder), executable]
+def _launcher(executable: str, folder: Path) -> str | None:
+    """A program that runs the engine supervised and in `folder`, where that can work.
+
+    Left to itself the engine writes into the working folder, dies of the terminal's Ctrl-C before the trainer
+    has saved, and outlives a trainer that is killed.
+    """
     script = folder / "engine.sh"
-    script.write_text(f'#!/bin/sh\nexec {shlex.join(command)} "$@"\n')
+    command = shlex.join(supervised([executable], folder))
+    script.write_bytes(os.fsencode(f'#!/bin/sh\ncd {shlex.quote(str(folder))} && exec {command} "$@"\n'))
     script.chmod(0o700)
-    return str(script) if os.name == "posix" and os.access(script, os.X_OK) else executable
+    return str(script) if os.name == "posix" and os.access(script, os.X_OK) else None
 
 
-def _stop(game: Any, folder: Path, owner: int) -> None:
+def _stop(game: Any, watchdog: Watchdog, folder: Path, owner: int) -> None:
     if os.getpid() == owner:  # a forked child inherits this finalizer, but not the engine
+        watchdog.close()
+        ask_to_stop(folder)  # or a hung engine would block the next line
         game.close()
         shutil.rmtree(folder, ignore_errors=True)

@@ -8,6 +8,7 @@ import gymnasium as gym
 import numpy as np
 from numpy.typing import NDArray
 
+from rl._settings import checked
 from rl._support import require
 from rl.envs.doom.engine import Engine
 from rl.envs.doom.maps import find_files
@@ -33,6 +34,7 @@ class DoomEnv(gym.Env[Pixels, np.int64]):
         "info_keys": ("score", "success", "kills", "health", "ammo"),
     }
     stack_size = 4
+    """The frames in an observation. By this name a replay buffer knows to store each frame once."""
 
     def __init__(
         self,
@@ -42,6 +44,7 @@ class DoomEnv(gym.Env[Pixels, np.int64]):
         variant: str = "default",
         render_mode: str | None = None,
     ) -> None:
+        scenario, variant = checked("scenario", scenario, str), checked("variant", variant, str)
         require(scenario in SCENARIOS, f"unknown scenario {scenario!r}: choose from {', '.join(SCENARIOS)}")
         require(render_mode in (None, "rgb_array"), f"render_mode must be 'rgb_array', not {render_mode!r}")
         self.render_mode = render_mode
@@ -68,8 +71,8 @@ class DoomEnv(gym.Env[Pixels, np.int64]):
         engine, episode = self._engine, self._episode
         if episode is None:
             raise UsageError("no Doom episode is running: call reset() before step()")
-        if not 0 <= action < len(engine.actions):
-            raise UsageError(f"action {action} is not one of 0 to {len(engine.actions) - 1}")
+        if np.ndim(action) or action not in range(len(engine.actions)):
+            raise UsageError(f"action {action!r} is not one of 0 to {len(engine.actions) - 1}")
 
         self._episode = None  # stays so if the engine dies
         tics = min(TICS_PER_STEP, engine.time_limit_tics - episode.tics)

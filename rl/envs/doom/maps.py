@@ -5,6 +5,7 @@ from pathlib import Path
 
 from rl._support import import_extra, require
 
+LUMP_ENTRY_BYTES = 16
 WHERE_TO_GET_MAPS = (
     "run `git clone https://github.com/TTomilin/COOM` and name its COOM/env/scenarios folder with "
     "scenarios=DIR (on the command line, --env-arg scenarios=DIR) or the COOM_SCENARIOS environment variable"
@@ -28,7 +29,13 @@ def _find_in_coom(name: str, folder: str | os.PathLike[str] | None, variant: str
     maps = {path.stem: path for path in sorted(settings.parent.glob("*.wad"))}
     require(settings.is_file() and maps, f"{folder} has no {name}/conf.cfg with .wad maps: {WHERE_TO_GET_MAPS}")
     require(variant in maps, f"COOM/{name} has no variant {variant!r}: choose from {', '.join(maps)}")
-    # The engine would ignore such a file, and play Freedoom's first level instead.
-    is_wad = maps[variant].read_bytes().startswith((b"PWAD", b"IWAD"))
-    require(is_wad, f"{maps[variant]} is not a Doom map: {WHERE_TO_GET_MAPS}")
+    require(_is_whole_map(maps[variant]), f"{maps[variant]} is not a Doom map, or is cut off: {WHERE_TO_GET_MAPS}")
     return settings, maps[variant]
+
+
+def _is_whole_map(path: Path) -> bool:
+    """On anything else the engine spins for ever, or plays Freedoom's first level instead."""
+    data = path.read_bytes() if path.is_file() else b""
+    lumps, start = (int.from_bytes(data[at : at + 4], "little") for at in (4, 8))
+    index = data[start : start + LUMP_ENTRY_BYTES * lumps]
+    return data.startswith((b"PWAD", b"IWAD")) and len(index) == LUMP_ENTRY_BYTES * lumps and b"MAP" in index

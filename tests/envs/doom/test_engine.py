@@ -5,19 +5,21 @@ import signal
 import subprocess
 import sys
 import time
-from contextlib import suppress
+from contextlib import closing, suppress
 from pathlib import Path
 
 import psutil
 import pytest
 
+import rl
+from rl.algos.ppo import PPO
 from rl.errors import EnvError
 
 pytest.importorskip("vizdoom", reason="needs the doom extra")
 pytestmark = pytest.mark.skipif(os.name != "posix", reason="the engine is supervised on POSIX only")
 
 TRAINER = """
-import gc, os, signal, sys, gymnasium as gym, rl.envs.doom
+import gc, os, signal, sys, gymnasium as gym, rl.envs.doom, rl.errors
 for number in (signal.SIGINT, signal.SIGTERM):
     signal.signal(number, lambda *_: None)
 env = gym.make("Doom/basic-v0")
@@ -94,13 +96,42 @@ def test_a_forked_child_leaves_the_engine_alone(trainer):
     assert trainer.run("env.step(0)")
 
 
+def running_engine():
+    (engine,) = (process for process in psutil.Process().children(recursive=True) if process.name() == "vizdoom")
+    return engine
+
+
 def test_a_dead_engine_is_an_error_and_reset_starts_another(make):
-    before = set(psutil.Process().children(recursive=True))
     env = make("Doom/basic-v0")
     first, _ = env.reset(seed=0)
-    started = set(psutil.Process().children(recursive=True)) - before
-    (engine,) = (process for process in started if process.name() == "vizdoom")
-    engine.kill()
+    running_engine().kill()
     with pytest.raises(EnvError, match="engine died"):
         env.step(0)
     assert (env.reset(seed=0)[0] == first).all()
+
+
+def test_a_dead_engine_leaves_the_last_checkpoint_intact(tmp_path):
+    config = rl.preset("ppo", "Doom/basic-v0", num_envs=1, rollout_length=8, batch_size=8, bfloat16=False)
+    agent = PPO("Doom/basic-v0", config, seed=0)
+    with closing(agent.env):
+        rl.train(agent, 8, out=tmp_path, progress=False)
+        running_engine().kill()
+        with pytest.raises(EnvError, match="engine died"):
+            rl.train(agent, 16, out=tmp_path, progress=False)
+    loaded = rl.load(tmp_path)
+    with closing(loaded.env):
+        assert loaded.steps == 8
+        loaded.collect()
+
+
+def test_a_hung_engine_is_an_error_and_reset_starts_another(trainer):
+    assert trainer.run("rl.envs.doom.engine.HANG_SECONDS = 3; env.close(); env.reset()")
+    psutil.Process(trainer.process.pid).children(recursive=True)[-1].suspend()
+    assert trainer.run("import pytest; pytest.raises(rl.errors.EnvError, env.step, 0).match('hung for 3 s')")
+    assert trainer.run("rl.envs.doom.engine.HANG_SECONDS = 60; env.reset(); env.step(0)")
+
+
+def test_a_hung_engine_does_not_block_close(trainer):
+    trainer.children[-1].suspend()
+    assert trainer.run("env.close()")
+    assert not trainer.leftovers()

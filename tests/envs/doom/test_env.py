@@ -1,4 +1,5 @@
 import json
+import os
 import shutil
 import subprocess
 import sys
@@ -12,7 +13,7 @@ from gymnasium.utils.env_checker import check_env
 
 from rl.envs.doom import DoomEnv
 from rl.envs.doom.scenarios import SCENARIOS
-from rl.errors import UsageError
+from rl.errors import EnvError, UsageError
 
 NOOP, FORWARD = 0, 2
 
@@ -160,15 +161,38 @@ def test_empty_settings_are_refused(folder):
         gym.make("COOM/chainsaw-v0", scenarios=folder)
 
 
-def test_a_file_that_is_no_map_is_refused(folder):
-    (folder / "chainsaw/default.wad").write_text("<html>")
+@pytest.mark.parametrize(
+    "damage",
+    [lambda wad: b"<html>", lambda wad: wad[:-1], lambda wad: wad.replace(b"MAP", b"ART")],
+    ids=["foreign", "cut off", "no level"],
+)
+def test_a_file_that_is_no_map_is_refused(folder, damage):
+    path = folder / "chainsaw/default.wad"
+    path.write_bytes(damage(path.read_bytes()))
     with pytest.raises(UsageError, match="not a Doom map"):
         gym.make("COOM/chainsaw-v0", scenarios=folder)
+
+
+@pytest.mark.skipif(os.name != "posix", reason="the engine is tried out on POSIX only")
+def test_an_engine_that_cannot_start_is_an_error_and_no_segfault(make, folder):
+    path = folder / "chainsaw/default.wad"
+    whole = path.read_bytes()
+    path.write_bytes(whole.replace(b"SCRIPTS\0", b"DECORATE"))
+    env = make("COOM/chainsaw-v0", scenarios=folder)
+    with pytest.raises(EnvError, match="last printed .*script"):
+        env.reset()
+    path.write_bytes(whole)
+    assert env.reset()[0].any()
+
+
+def test_a_variant_must_be_a_name(folder):
+    with pytest.raises(UsageError, match="variant must be text"):
+        gym.make("COOM/chainsaw-v0", scenarios=folder, variant=["hard"])
 
 
 def test_an_action_out_of_range_is_refused(make):
     env = make("Doom/basic-v0").unwrapped
     env.reset()
-    for action in (-1, 6):
+    for action in (-1, 6, 1.5, None, np.array([0, 1])):
         with pytest.raises(UsageError, match="0 to 5"):
             env.step(action)
