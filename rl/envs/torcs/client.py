@@ -33,6 +33,7 @@ class Client:
         self._socket: socket.socket | None = None
         self._server: ServerProcess | None = None
         self._racing = False
+        self._has_raced = False
         self._shut_down = False
 
     def start_race(self) -> Sensors:
@@ -68,8 +69,6 @@ class Client:
         self._stop_server()
 
     def _handshake(self) -> None:
-        if self._server is not None and self._server.has_exited():
-            self._stop_server()
         deadline = time.monotonic() + self._connect_timeout
         message: Sensors | Notice | None = None
         while message is not Notice.IDENTIFIED:
@@ -77,14 +76,15 @@ class Client:
             if time.monotonic() > deadline:
                 raise self._failure(
                     f"did not answer the handshake within {self._connect_timeout:g} s",
-                    "start a new race with an scr_server driver on that port, or raise connect_timeout",
+                    "start a new race with an scr_server driver on that port, give each environment a port of its "
+                    "own, or raise connect_timeout",
                 )
             # Sensors mean that the old race is still on: our request for a restart was lost.
             self._send(RESTART_REQUEST if isinstance(message, Sensors) else HELLO)
             message = self._receive(RETRY_SECONDS)
             if message is None:
                 time.sleep(REFUSED_RETRY_SECONDS)
-        self._racing = True
+        self._racing = self._has_raced = True
 
     def _next_tick(self, backlog: list[Sensors]) -> Tick:
         received = list(backlog)
@@ -137,10 +137,12 @@ class Client:
             self._shut_down = False
             self._stop_server()
         if self._server is not None and self._server.has_exited():
-            raise self._failure("did not start", "correct command=, which has to stay in the foreground")
+            if not self._has_raced:
+                raise self._failure("did not start", "correct command=, which has to stay in the foreground")
+            self._stop_server()  # a restart can crash TORCS, at any point of the next handshake
         if self._server is None and self._command is not None:
             self._await_free_port()
-            self._server = ServerProcess(self._command)
+            self._server, self._has_raced = ServerProcess(self._command), False
 
     def _await_free_port(self) -> None:
         """Otherwise we would drive somebody else's server. One that we just stopped may need a moment."""

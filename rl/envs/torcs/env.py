@@ -1,6 +1,5 @@
 """The Gymnasium environment for a car on a TORCS server."""
 
-import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -8,6 +7,7 @@ import gymnasium as gym
 import numpy as np
 from numpy.typing import NDArray
 
+from rl._settings import Count, Positive, checked
 from rl._support import require
 from rl.envs.torcs import car
 from rl.envs.torcs.client import Client
@@ -23,9 +23,8 @@ class TorcsEnv(gym.Env[Vector, Vector]):
     """Drives the SCR car at `host:port`. The first reset connects, after launching `command` if given.
 
     The agent steers, while cruise control holds `target_speed` (km/h). With `throttle` it also works the
-    pedals, and with `gears` the gearbox too. An episode is truncated after `laps` laps or `max_steps` steps
-    of `ticks_per_step` 20 ms ticks. The server has `timeout` seconds for a tick, and `connect_timeout` to
-    start a race.
+    pedals, and with `gears` the gearbox too. An episode is truncated after `laps` laps or `time_limit` steps,
+    each one tick of 20 ms. The server has `timeout` seconds for a tick, and `connect_timeout` to start a race.
     """
 
     metadata = {"render_modes": [], "live": True, "info_keys": ("distance", "laps", "lap_time", "missed_deadlines")}
@@ -40,31 +39,25 @@ class TorcsEnv(gym.Env[Vector, Vector]):
         gears: bool = False,
         target_speed: float = 50.0,
         laps: int = 1,
-        max_steps: int = 30_000,
-        ticks_per_step: int = 1,
+        time_limit: int = 30_000,
         timeout: float = 5.0,
         connect_timeout: float = 60.0,
         render_mode: None = None,
     ) -> None:
         require(host and isinstance(host, str), f"host must be a name or an IPv4 address, not {host!r}")
-        require(type(port) is int and 0 < port < 2**16, f"port must be from 1 to 65535, not {port!r}")
-        for name, flag in {"throttle": throttle, "gears": gears}.items():
-            require(isinstance(flag, bool), f"{name} must be true or false, not {flag!r}")
+        port = checked("port", port, Count)
+        require(port < 2**16, f"port must be from 1 to 65535, not {port}")
+        throttle, gears = checked("throttle", throttle, bool), checked("gears", gears, bool)
         require(throttle or not gears, "gears=True needs throttle=True as well")
-        for name, count in {"laps": laps, "max_steps": max_steps, "ticks_per_step": ticks_per_step}.items():
-            require(type(count) is int and count > 0, f"{name} must be a whole number above 0, not {count!r}")
-        amounts = {"target_speed": target_speed, "timeout": timeout, "connect_timeout": connect_timeout}
-        for name, amount in amounts.items():
-            valid = isinstance(amount, int | float) and 0 < amount < math.inf
-            require(valid, f"{name} must be a number above 0, not {amount!r}")
+        timeout = checked("timeout", timeout, Positive)
+        connect_timeout = checked("connect_timeout", connect_timeout, Positive)
         require(render_mode is None, "SCR sends no pictures: leave out render_mode and watch TORCS's window")
 
         arguments = None if command is None else split_command(command)
         self._client = Client(host, port, arguments, timeout, connect_timeout)
-        self._target_speed = target_speed
-        self._laps = laps
-        self._max_steps = max_steps
-        self._ticks_per_step = ticks_per_step
+        self._target_speed: float = checked("target_speed", target_speed, Positive)
+        self._laps: int = checked("laps", laps, Count)
+        self._time_limit: int = checked("time_limit", time_limit, Count)
         self._race: Race | None = None
         self._steps = 0
         limit = car.OBSERVATION_LIMIT
@@ -85,13 +78,14 @@ class TorcsEnv(gym.Env[Vector, Vector]):
             raise UsageError(f"an action must be finite, of shape {self.action_space.shape}, not {action!r}")
 
         self._race = None  # stays so if the server fails
-        reward, skipped, race_over = self._hold(np.clip(action, -1, 1).tolist(), race)
+        tick = self._client.drive(car.control(np.clip(action, -1, 1).tolist(), race.sensors, self._target_speed))
+        reward = 0.0 if tick.sensors is None else race.advance(tick.sensors)
         self._steps += 1
-        race.missed_deadlines += skipped
-        info = {"late": skipped * TICK_SECONDS, "missed_deadlines": race.missed_deadlines}
+        race.missed_deadlines += tick.skipped
+        info = {"late": tick.skipped * TICK_SECONDS, "missed_deadlines": race.missed_deadlines}
 
         terminated = race.failed
-        at_limit = race_over or len(race.lap_times) >= self._laps or self._steps >= self._max_steps
+        at_limit = tick.race_over or len(race.lap_times) >= self._laps or self._steps >= self._time_limit
         if terminated or at_limit:
             # Now and not at the next reset, or the car would drive on while the agent learns.
             self._client.leave_race()
@@ -103,17 +97,3 @@ class TorcsEnv(gym.Env[Vector, Vector]):
     def close(self) -> None:
         self._race = None
         self._client.close()
-
-    def _hold(self, action: list[float], race: Race) -> tuple[float, int, bool]:
-        """Drive one step's ticks. Returns their mean reward, the ticks missed, and whether the race ended."""
-        total, skipped = 0.0, 0
-        for _ in range(self._ticks_per_step):
-            tick = self._client.drive(car.control(action, race.sensors, self._target_speed))
-            skipped += tick.skipped
-            reward = 0.0 if tick.sensors is None else race.advance(tick.sensors)
-            if race.failed:
-                return reward, skipped, tick.race_over
-            total += reward
-            if tick.race_over:
-                break
-        return total / self._ticks_per_step, skipped, tick.race_over

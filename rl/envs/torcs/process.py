@@ -1,19 +1,19 @@
-"""A server that the environment launches, in a process group of its own."""
+"""A server that the environment launches, and that never outlives it."""
 
 import os
 import shlex
-import signal
+import shutil
 import subprocess
 import tempfile
 import weakref
 from collections.abc import Sequence
-from contextlib import suppress
+from pathlib import Path
 from typing import IO
 
 from rl._support import require
+from rl.envs.supervisor import ask_to_stop, supervised
 from rl.errors import UsageError
 
-GRACE_SECONDS = 2.0
 OUTPUT_TAIL_BYTES = 200
 
 
@@ -29,16 +29,14 @@ def split_command(command: str | Sequence[str]) -> list[str]:
 
 class ServerProcess:
     def __init__(self, arguments: list[str]) -> None:
+        require(shutil.which(arguments[0]), f"can't run {arguments[0]!r}, which is not a program: correct command=")
+        folder = Path(tempfile.mkdtemp(prefix="plain-rl-torcs-"))
         # A file and not a pipe: the server prints a line for every late tick, and a full pipe would block it.
         self._output = output = tempfile.TemporaryFile("a+b")  # noqa: SIM115
-        try:
-            self._process = subprocess.Popen(
-                arguments, stdin=subprocess.DEVNULL, stdout=output, stderr=output, start_new_session=True
-            )
-        except OSError as error:
-            output.close()
-            raise UsageError(f"can't run {arguments[0]!r} ({error.strerror}): correct command=") from error
-        self.stop = weakref.finalize(self, _stop_group, self._process, output, os.getpid())
+        self._process = subprocess.Popen(
+            supervised(arguments, folder), stdout=output, stderr=output, start_new_session=True
+        )
+        self.stop = weakref.finalize(self, _stop, self._process, output, folder, os.getpid())
 
     def has_exited(self) -> bool:
         return self._process.poll() is not None
@@ -51,13 +49,9 @@ class ServerProcess:
         return f"its command {state}" + (f", and last printed {' '.join(words)!r}" if words else "")
 
 
-def _stop_group(process: "subprocess.Popen[bytes]", output: IO[bytes], owner: int) -> None:
-    if os.getpid() != owner:  # a forked child inherits this finalizer, but not the server
-        return
-    # Both signals always go out: TORCS's launcher is a script, whose exit says nothing of its children.
-    for number in (signal.SIGTERM, signal.SIGKILL):
-        with suppress(ProcessLookupError, PermissionError):
-            os.killpg(process.pid, number)
-        with suppress(subprocess.TimeoutExpired):
-            process.wait(GRACE_SECONDS)
-    output.close()
+def _stop(process: "subprocess.Popen[bytes]", output: IO[bytes], folder: Path, owner: int) -> None:
+    if os.getpid() == owner:  # a forked child inherits this finalizer, but not the server
+        ask_to_stop(folder)
+        process.wait()
+        output.close()
+        shutil.rmtree(folder, ignore_errors=True)

@@ -72,12 +72,13 @@ class Car:
 class FakeServer:
     """Waits `patience` seconds for each action. With `realtime`, ticks are 20 ms apart."""
 
-    def __init__(self, port=0, patience=0.01, realtime=False, lap_length=400.0, race_laps=100):
+    def __init__(self, port=0, patience=0.01, realtime=False, lap_length=400.0, race_laps=100, crash_on_restart=False):
         self.socket = socket.socket(socket.AF_INET, socket.SOCK_DGRAM)
         self.socket.bind(("127.0.0.1", port))
         self.port = self.socket.getsockname()[1]
         self.patience, self.realtime = patience, realtime
         self.lap_length, self.race_laps = lap_length, race_laps
+        self.crash_on_restart = crash_on_restart
         self.races = self.restarts = self.missed = 0
         self.car = self.controls = self.client = self.waiting_for = None
         self.stopping = threading.Event()
@@ -97,6 +98,8 @@ class FakeServer:
                 self.send("***restart***")
                 self.restarts += 1
                 self.receive(0.05)
+                if self.crash_on_restart:
+                    break
 
     def identify(self):
         while not self.stopping.is_set():
@@ -152,4 +155,5 @@ if __name__ == "__main__":
     parser.add_argument("--realtime", action="store_true")
     parser.add_argument("--lap-length", type=float, default=400.0)
     parser.add_argument("--race-laps", type=int, default=100)
+    parser.add_argument("--crash-on-restart", action="store_true")
     FakeServer(**vars(parser.parse_args())).serve()

@@ -1,12 +1,14 @@
 """Recorded datagrams replayed over loopback, servers that misbehave, and servers that we launch."""
 
 import gc
+import os
 import shlex
 import socket
 import subprocess
 import sys
 import threading
 from contextlib import suppress
+from pathlib import Path
 
 import numpy as np
 import psutil
@@ -115,7 +117,7 @@ def test_a_launched_server_stops_with_its_group_and_nothing_else(closed):
         assert not launched(settings["port"])
         env.reset()
         group = launched(settings["port"])
-        assert len(group) == 2
+        assert len(group) == 3  # with the supervisor
         if closed:
             env.close()
         else:
@@ -123,6 +125,39 @@ def test_a_launched_server_stops_with_its_group_and_nothing_else(closed):
             gc.collect()
         wait_until(lambda: not any(map(is_alive, group)))
         assert bystander.poll() is None
+
+
+def test_a_launched_server_ends_when_the_trainer_is_killed(tmp_path):
+    settings = launching() | {"timeout": PATIENT}
+    script = f"from rl.envs.torcs import TorcsEnv; env = TorcsEnv(**{settings!r}); env.reset(); print(); input()"
+    with subprocess.Popen(
+        [sys.executable, "-u", "-c", script],
+        cwd=Path(__file__).parents[3],
+        env={**os.environ, "TMPDIR": str(tmp_path)},
+        stdin=subprocess.PIPE,
+        stdout=subprocess.PIPE,
+    ) as trainer:
+        assert trainer.stdout.readline()
+        group = psutil.Process(trainer.pid).children(recursive=True)
+        assert len(group) == 3
+        trainer.kill()
+    wait_until(lambda: not any(map(is_alive, group)))
+    assert not list(tmp_path.glob("plain-rl-*"))
+
+
+def test_a_server_that_ignores_sigterm_is_stopped_too(make):
+    settings = launching()
+    settings["command"][-1] = f"trap '' TERM; {settings['command'][-1]}"
+    env = make(**settings)
+    env.reset()
+    group = launched(settings["port"])
+    env.close()
+    wait_until(lambda: not any(map(is_alive, group)))
+
+
+def test_a_server_that_crashes_on_a_restart_is_launched_again(make):
+    env = make(**launching("--crash-on-restart"))
+    assert np.array_equal(env.reset()[0], env.reset()[0])
 
 
 def test_a_server_that_has_finished_its_race_is_launched_again(make):
@@ -149,6 +184,12 @@ def test_a_command_that_exits_is_quoted_and_no_shell_reads_it(make):
 
 def test_a_missing_program_is_a_usage_error(make, tmp_path):
     with pytest.raises(UsageError, match="can't run .*torcs"):
+        make(port=free_port(), command=[tmp_path / "torcs"]).reset()
+
+
+def test_a_file_that_the_system_cannot_run_is_quoted(make, tmp_path):
+    (tmp_path / "torcs").touch(0o700)
+    with pytest.raises(EnvError, match="did not start .*format error"):
         make(port=free_port(), command=[tmp_path / "torcs"]).reset()
 
 

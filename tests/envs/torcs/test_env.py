@@ -1,9 +1,14 @@
+from contextlib import closing
+
 import numpy as np
 import pytest
 
+import rl
+from rl.algos.ddpg import DDPG
+from rl.envs import EnvRecipe
 from rl.envs.torcs import TorcsEnv
 from rl.errors import UsageError
-from tests.envs.torcs.conftest import drive, follow_the_road, wait_until
+from tests.envs.torcs.conftest import PATIENT, drive, follow_the_road, wait_until
 
 STRAIGHT = np.zeros(1, np.float32)
 
@@ -49,9 +54,9 @@ def test_pedals_and_gears_reach_the_server(make, serve):
 
 def test_the_step_limit_truncates(make, serve):
     server = serve()
-    steps = drive(make(port=server.port, max_steps=7, ticks_per_step=3))
+    steps = drive(make(port=server.port, time_limit=7))
     assert (len(steps), *steps[-1][2:4]) == (7, False, True)
-    assert server.car.lap_ticks == 21
+    assert server.car.lap_ticks == 7
 
 
 def test_the_end_of_the_race_truncates(make, serve):
@@ -99,6 +104,21 @@ def test_closing_frees_the_server_for_the_next_client(make, serve):
     assert server.races == 2
 
 
+def test_numpy_numbers_are_settings_too(make, serve):
+    assert len(drive(make(port=np.int64(serve().port), time_limit=np.int32(2), target_speed=np.float32(30)))) == 2
+
+
+def test_the_ddpg_preset_learns_between_episodes_and_logs_the_race(serve, tmp_path):
+    server = serve()
+    env = EnvRecipe(id="Torcs-v0", args={"port": server.port, "time_limit": 40, "timeout": PATIENT})
+    agent = DDPG(env, rl.preset("ddpg", "Torcs-v0", learning_starts=40, gradient_steps=2), seed=0)
+    with closing(agent.env):
+        rl.train(agent, 120, out=tmp_path, progress=False)
+    assert server.missed == 0
+    assert "distance,laps,lap_time,missed_deadlines" in (tmp_path / "monitor.csv").read_text()
+    assert "critic_loss" in (tmp_path / "metrics.csv").read_text()
+
+
 @pytest.mark.parametrize("action", [[np.nan], [0.0, 0.0]])
 def test_bad_actions_are_refused(make, serve, action):
     env = make(port=serve().port)
@@ -116,6 +136,8 @@ def test_bad_actions_are_refused(make, serve, action):
         {"gears": True},
         {"throttle": "no"},
         {"laps": 0},
+        {"time_limit": 2.5},
+        {"target_speed": True},
         {"timeout": float("nan")},
         {"command": ""},
         {"command": "torcs 'unclosed"},
