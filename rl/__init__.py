@@ -10,6 +10,7 @@ if TYPE_CHECKING:
     from rl.run.checkpoints import load, load_policy, save
     from rl.run.train import train
 
+__version__ = "0.1.0"
 __all__ = ["LinearSchedule", "load", "load_policy", "preset", "rl_evaluate", "rl_record", "save", "train"]
 
 _HOMES = {

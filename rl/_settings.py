@@ -8,7 +8,7 @@ import math
 import numbers
 import textwrap
 import types
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Container, Mapping
 from dataclasses import dataclass
 from typing import Annotated, Any, Literal, Self, Union, get_args, get_origin, get_type_hints
 
@@ -29,10 +29,21 @@ Natural = Annotated[int, Range("of 0 or more", lambda value: value >= 0)]
 Positive = Annotated[float, Range("above 0", lambda value: value > 0)]
 NonNegative = Annotated[float, Range("of 0 or more", lambda value: value >= 0)]
 Fraction = Annotated[float, Range("from 0 to 1", lambda value: 0 <= value <= 1)]
-Rate = Annotated[float, Range("above 0 and at most 1", lambda value: 0 < value <= 1)]
+PositiveFraction = Annotated[float, Range("above 0 and at most 1", lambda value: 0 < value <= 1)]
 Schedule = Callable[[int], float]
 
 CUSTOM_FUNCTION = "<function>"
+
+# The nearest spelling to these would be no help, or the wrong setting.
+SB3_NAMES = {
+    "learning_rate": "lr",
+    "n_steps": "rollout_length",
+    "n_epochs": "epochs",
+    "n_envs": "num_envs",
+    "net_arch": "hidden",
+    "train_freq": "update_period",
+    "vf_coef": "value_coef",
+}
 
 
 @dataclass(frozen=True)
@@ -62,7 +73,7 @@ class Settings:
         """Settings from JSON, TOML or flags, where any value may be given as text."""
         kinds = _annotations(cls)
         for name in values:
-            require(name in kinds, f"{cls.__name__} has no setting {name!r}: {suggest(name, kinds)}")
+            require(name in kinds, f"{cls.__name__} has no setting {name!r}: {suggest(our_name(name, kinds), kinds)}")
         return cls(**{name: checked(name, value, kinds[name], parse=True) for name, value in values.items()})
 
     def to_dict(self) -> dict[str, Any]:
@@ -76,6 +87,11 @@ def checked(name: str, value: Any, kind: Any, *, parse: bool = False) -> Any:
         return _convert(value, kind, parse)
     except (TypeError, ValueError, OverflowError):
         raise UsageError(f"{name} must be {_describe(kind)}, not {value!r}") from None
+
+
+def our_name(name: str, known: Container[str]) -> str:
+    """The known setting that SB3 calls `name`, or else `name`."""
+    return SB3_NAMES[name] if name in SB3_NAMES and SB3_NAMES[name] in known else name
 
 
 def field_docs(settings: type[Settings]) -> dict[str, str]:
@@ -161,7 +177,7 @@ def _describe(kind: Any) -> str:
     if origin is tuple:
         return f"a list{'' if arguments[-1] is ... else f' of {len(arguments)}'}, each {_describe(arguments[0])}"
     if origin is get_origin(Schedule):
-        return "a schedule (START:END:STEPS)"
+        return "a schedule (rl.LinearSchedule, or in a flag or file START:END:STEPS)"
     names = {int: "a whole number", float: "a number", bool: "true or false", str: "text", type(None): "None"}
     return names.get(kind, "a table" if origin is dict else f"a {getattr(kind, '__name__', kind)}")
 

@@ -78,4 +78,5 @@ def to_tensors(tree: Tree, device: torch.device = CPU) -> Tree:
 
 
 def detach(tree: Tree) -> Tree:
+    """`Tensor.detach` for features, which nest like the observation where the encoder is not shared."""
     return tree_map(torch.Tensor.detach, tree)

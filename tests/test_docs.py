@@ -1,8 +1,13 @@
 import re
+import shlex
 import shutil
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
+
+import rl
 
 ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -26,6 +31,26 @@ def test_the_code_on_each_page_runs(page, tmp_path, monkeypatch):
     names = {"__name__": "docs"}
     for block in PYTHON_BLOCK.findall(page.read_text()):
         exec(compile(block, str(page), "exec"), names)
+
+
+@pytest.mark.parametrize("name", ["README.md", "docs/guide.md", "docs/environments.md"])
+def test_the_commands_on_the_first_pages_run(name, tmp_path):
+    text = (ROOT / name).read_text()
+    (tmp_path / "corridor.py").write_text(PYTHON_BLOCK.findall(text)[0])  # as the page on environments says
+    commands = [shlex.split(line, comments=True) for line in re.findall(r"^rl .*", text, re.MULTILINE)]
+    assert commands
+    for words in commands:
+        shorter = ["--steps", "1600"] * (words[1] == "train")
+        finished = subprocess.run([sys.executable, "-m", *words, *shorter], cwd=tmp_path, capture_output=True)
+        assert finished.returncode == 0, (words, finished.stderr)
+
+
+def test_the_config_file_on_the_page_of_runs_trains(tmp_path):
+    (block,) = re.findall(r"^```toml\n(.*?)^```", (ROOT / "docs/runs.md").read_text(), re.MULTILINE | re.DOTALL)
+    (tmp_path / "my.toml").write_text(block)
+    words = "-m rl train ppo Pendulum-v1 --config my.toml --steps 1 --out run".split()  # noqa: SIM905
+    subprocess.run([sys.executable, *words], cwd=tmp_path, check=True)
+    assert rl.load_policy(tmp_path / "run").observation_space.shape == (2, 3)
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

@@ -1,6 +1,7 @@
 """A released name, parameter, default, flag or route may never change. Running this file adds new ones."""
 
 import argparse
+import ast
 import dataclasses
 import importlib
 import inspect
@@ -12,8 +13,10 @@ from pathlib import Path
 import pytest
 
 import rl
+from rl.cli.arguments import WRAPPER_SETTINGS, flag
 from rl.cli.main import make_parser
 from rl.run.algorithms import ALGORITHMS
+from rl.run.train import TrainConfig
 
 SNAPSHOT = Path(__file__).with_name("public_api.json")
 
@@ -74,7 +77,15 @@ def current_api():
             for action in parser._actions
             for flag in action.option_strings
         }
+    for name, algo in ALGORITHMS.items():
+        api[f"rl train {name}"] = setting_flags(algo.config_class.__dataclass_fields__)
+    api["rl train"] |= setting_flags(WRAPPER_SETTINGS) | setting_flags(TrainConfig.__dataclass_fields__)
+    api["rl.train"] |= parameters(TrainConfig)
     return api | host_routes()
+
+
+def setting_flags(fields):
+    return dict.fromkeys(map(flag, fields), "flag = the preset's")
 
 
 def host_routes():
@@ -98,9 +109,11 @@ def breaks(released, current):
 
 def test_the_documented_attributes_exist():
     """These are made in `__init__` or belong to unlisted classes, where the snapshot can't see them."""
-    shared = "config device env.get_images generator peers policy seed data.env data.nenv data.steps"
+    shared = "config device env.get_images generator peers policy.actions.size policy.actor seed"
+    shared += " data.env data.nenv data.steps"
     on_policy = "optimizer data.storage.lengths policy.evaluate"
-    actor_critic = "actor_optimizer critic_optimizer critics data.buffer.n data.buffer.buffers"
+    actor_critic = "actor_optimizer critic_optimizer critics.encoder critics.towers target_critics.network"
+    actor_critic += " data.buffer.n data.buffer.buffers"
     own = {"ppo": on_policy, "a2c": on_policy, "dqn": "optimizer target data.buffer.n"}
     own |= dict.fromkeys(["sac", "discrete-sac"], f"{actor_critic} log_temperature")
     for name, algo in ALGORITHMS.items():
@@ -111,6 +124,15 @@ def test_the_documented_attributes_exist():
 
 def test_nothing_released_has_changed():
     assert not list(breaks(json.loads(SNAPSHOT.read_text()), current_api()))
+
+
+def test_a_copy_of_an_algorithm_or_an_example_imports_only_public_names():
+    public = {name for name, _ in public_objects()}
+    examples = (SNAPSHOT.parents[1] / "examples").glob("*.py")
+    for path in [*map(inspect.getfile, ALGORITHMS.values()), *examples]:
+        imports = [node for node in ast.walk(ast.parse(Path(path).read_text())) if isinstance(node, ast.ImportFrom)]
+        names = {f"{node.module}.{alias.name}" for node in imports for alias in node.names}
+        assert not {name for name in names if name.startswith("rl.")} - public, path
 
 
 def test_nothing_is_public_by_accident():

@@ -1,6 +1,17 @@
-"""The algorithms, one to a file. Import each from its own module, such as `rl.algos.ppo`."""
+"""What algorithms are built on. Import each algorithm from its own module, such as `rl.algos.ppo`."""
 
-from rl.algos.agent import Agent
+from rl.algos.agent import Agent, AgentConfig
+from rl.algos.checks import only_with
+from rl.algos.off_policy import OffPolicyAgent, OffPolicyConfig, td_loss
 from rl.algos.on_policy import OnPolicyAgent, OnPolicyConfig
 
-__all__ = ["Agent", "OnPolicyAgent", "OnPolicyConfig"]
+__all__ = [
+    "Agent",
+    "AgentConfig",
+    "OffPolicyAgent",
+    "OffPolicyConfig",
+    "OnPolicyAgent",
+    "OnPolicyConfig",
+    "only_with",
+    "td_loss",
+]

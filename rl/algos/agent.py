@@ -30,6 +30,8 @@ from rl.nn.policies import Policy
 
 @dataclass(frozen=True, kw_only=True)
 class AgentConfig(NetworkConfig):
+    """The settings of every algorithm."""
+
     num_envs: Count | None = None
     """How many environments to make from an id or a factory. None is one, or as many as were given."""
     workers: Natural = 0
@@ -57,8 +59,8 @@ class Agent(Generic[ConfigT, PolicyT]):
     `seed` fixes everything; None draws one. `networks` brings your own encoder or heads. `distributed` makes
     this agent one rank of torch.distributed's process group.
 
-    Every attribute that has a `state_dict`, or is a tensor, an array or a number, is saved and resumed. So is a
-    list, tuple or dict of those.
+    Every attribute that has a `state_dict`, or is a tensor, an array, a number or a random generator, is saved
+    and resumed. So is a list, tuple or dict of those.
     """
 
     name: ClassVar[str]
@@ -164,10 +166,10 @@ class Agent(Generic[ConfigT, PolicyT]):
 
         return Adam(parameters, lr, eps=eps, max_grad_norm=self.config.max_grad_norm, peers=self.peers)
 
-    def record(self, **values: Tensor) -> None:
-        """Note tensors, whose means `report` returns. Unlike `.item()`, this doesn't wait for the device."""
+    def record(self, **values: Tensor | float) -> None:
+        """Note values, whose means `report` returns. Unlike `.item()`, this doesn't wait for the device."""
         for name, value in values.items():
-            self._records[name].append(value.detach())
+            self._records[name].append(value.detach() if isinstance(value, Tensor) else torch.tensor(value))
 
     def report(self, **extra: float) -> dict[str, float]:
         """The metrics of an update: the means of what was recorded, `extra` and `lr`."""
@@ -214,15 +216,14 @@ class Agent(Generic[ConfigT, PolicyT]):
     def state_dict(self) -> dict[str, Any]:
         """All that an exact resume needs. Its tensors and arrays are the agent's own, not copies."""
         parts = {name: part for name, part in vars(self).items() if is_state(part) and part is not self._acting_policy}
-        return {"generator": self.generator.get_state(), **state_of(parts)}
+        return dict(state_of(parts))
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         """Take over a `state_dict`, and bring the environments to where they were."""
         for name, saved in state.items():
             part = getattr(self, name, None)
-            if isinstance(part, torch.Generator):
-                same_kind = len(saved) == len(part.get_state())
-                part.set_state(saved) if same_kind else part.manual_seed(self._data_seed + state["data"]["steps"])
+            if isinstance(part, torch.Generator) and len(saved) != len(part.get_state()):  # from another kind of device
+                part.manual_seed(self._data_seed + state["data"]["steps"])
             else:
                 setattr(self, name, restored(part, saved, self.device))
 
@@ -231,7 +232,7 @@ class Agent(Generic[ConfigT, PolicyT]):
         """Refuse spaces that this algorithm can't learn in."""
         space_tree(observation_space)
         require_action_space(action_space)
-        others = "ppo or a2c" + {spaces.Box: ", or sac, td3 or ddpg", spaces.Discrete: ", or sac or dqn"}.get(
+        others = "ppo or a2c" + {spaces.Box: ", or sac, td3 or ddpg", spaces.Discrete: ", or discrete-sac or dqn"}.get(
             type(action_space), ""
         )
         require(

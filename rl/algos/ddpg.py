@@ -7,15 +7,10 @@ import torch
 from gymnasium import spaces
 from torch import Tensor
 
-from rl._tree import detach
-from rl.algos.checks import only_with
-from rl.algos.off_policy import OffPolicyAgent, OffPolicyConfig, td_loss
-from rl.data.replay import ReplayBufferDataManager
-from rl.nn.architecture import Architecture
-from rl.nn.noise import ActionNoise
-from rl.nn.optimizer import Target, frozen
-from rl.nn.policies import Critics, DeterministicPolicy
-from rl.types import Batch, NonNegative, Positive, Rate, Schedule, Tree
+from rl.algos import OffPolicyAgent, OffPolicyConfig, only_with, td_loss
+from rl.data import ReplayBufferDataManager
+from rl.nn import ActionNoise, Architecture, Critics, DeterministicPolicy, Target, detach
+from rl.types import Batch, NonNegative, Positive, PositiveFraction, Schedule, Tree
 
 __all__ = ["DDPG", "DDPGConfig"]
 
@@ -30,7 +25,7 @@ class DDPGConfig(OffPolicyConfig):
     """Exploration noise: independent at each step, or Ornstein-Uhlenbeck."""
     noise_std: NonNegative | Schedule = 0.1
     """The spread that each step adds to the noise, where the action's bounds are -1 and 1."""
-    noise_theta: Rate = 0.15
+    noise_theta: PositiveFraction = 0.15
     """How fast Ornstein-Uhlenbeck noise returns to 0."""
 
 
@@ -43,7 +38,7 @@ class DDPG(OffPolicyAgent[ConfigT, DeterministicPolicy]):
     name = "ddpg"
     config_class = DDPGConfig
     action_spaces = (spaces.Box,)
-    _num_critics = 1
+    num_critics = 1
 
     @classmethod
     def make_policy(cls, architecture: Architecture, config: ConfigT) -> DeterministicPolicy:
@@ -51,7 +46,7 @@ class DDPG(OffPolicyAgent[ConfigT, DeterministicPolicy]):
 
     def build(self, architecture: Architecture) -> None:
         only_with(self.config, self.config.noise == "ou", 'noise="ou"', "noise_theta")
-        self.critics = self.place(Critics(architecture, self.policy, self._num_critics))
+        self.critics = self.place(Critics(architecture, self.policy, self.num_critics))
         self.actor_optimizer = self.make_optimizer(self.policy.actor.parameters())
         self.critic_optimizer = self.make_optimizer(self.critics.parameters())
         self.target_actor, self.target_critics = Target(self.policy.actor), Target(self.critics)
@@ -63,7 +58,7 @@ class DDPG(OffPolicyAgent[ConfigT, DeterministicPolicy]):
         return data
 
     def explore(self, features: Tree) -> Tensor:
-        noise = self.noise.sample(self.current(self.config.noise_std), self.data.collector.starting, self.generator)
+        noise = self.noise.sample(self.current(self.config.noise_std), self.data.starting, self.generator)
         action: Tensor = self.acting_policy.actor(features).tanh()
         return (action + noise).clamp(-1, 1)
 
@@ -71,19 +66,20 @@ class DDPG(OffPolicyAgent[ConfigT, DeterministicPolicy]):
         for batch in self.batches():
             features = self.critics.encoder(batch["obs"])
             self.critic_optimizer.minimize(self.critic_loss(batch, features))
-            self._update_actor_and_targets(batch, detach(features))
+            self.update_actor_and_targets(batch, detach(features))
         return self.report()
 
-    def _update_actor_and_targets(self, batch: Batch, features: Tree) -> None:
-        with frozen(self.critic_optimizer):
+    def update_actor_and_targets(self, batch: Batch, features: Tree) -> None:
+        """What follows each step of the critics."""
+        with self.critic_optimizer.frozen():
             self.actor_optimizer.minimize(self.actor_loss(batch, features))
         self.target_actor.update(self.config.tau)
         self.target_critics.update(self.config.tau)
 
     def critic_loss(self, batch: Batch, features: Tree) -> Tensor:
-        """(Q(s, a) - y)^2, where y = r + gamma Q'(s', mu'(s'))"""
+        """(Q(s, a) - y)^2, where y = r + gamma next_value"""
         with torch.no_grad():
-            next_value = self._next_value(self.target_critics.network.encoder(batch["next_obs"]))
+            next_value = self.next_value(self.target_critics.network.encoder(batch["next_obs"]))
             target = batch["reward"] + batch["discount"] * next_value
         errors = self.critics(features, batch["action"]) - target
         loss = td_loss(errors, batch.get("weight"))
@@ -91,7 +87,8 @@ class DDPG(OffPolicyAgent[ConfigT, DeterministicPolicy]):
         self.record(critic_loss=loss)
         return loss
 
-    def _next_value(self, next_features: Tree) -> Tensor:
+    def next_value(self, next_features: Tree) -> Tensor:
+        """Q'(s', mu'(s'))"""
         next_action = self.target_actor.network(next_features).tanh()
         value: Tensor = self.target_critics.network(next_features, next_action)[0]
         return value

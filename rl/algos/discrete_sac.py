@@ -7,14 +7,9 @@ import torch
 from gymnasium import spaces
 from torch import Tensor
 
-from rl._tree import detach
-from rl.algos.checks import only_with
-from rl.algos.off_policy import OffPolicyAgent, OffPolicyConfig, td_loss
+from rl.algos import OffPolicyAgent, OffPolicyConfig, only_with, td_loss
 from rl.algos.sac import temperature_loss
-from rl.nn.architecture import Architecture
-from rl.nn.distributions import Categorical
-from rl.nn.optimizer import Target
-from rl.nn.policies import CategoricalPolicy, Critics
+from rl.nn import Architecture, Categorical, CategoricalPolicy, Critics, Target, detach
 from rl.types import Batch, Fraction, Positive, Schedule, Tree
 
 __all__ = ["DiscreteSAC", "DiscreteSACConfig", "soft_value"]

@@ -7,13 +7,11 @@ from gymnasium import spaces
 from torch import Tensor
 from torch.nn.functional import huber_loss
 
-from rl._settings import LinearSchedule
-from rl._support import require
-from rl.algos.off_policy import OffPolicyAgent, OffPolicyConfig
-from rl.nn.architecture import Architecture
-from rl.nn.optimizer import Target
-from rl.nn.policies import GreedyPolicy
-from rl.types import Batch, Count, Fraction, Positive, Rate, Schedule, Tree
+from rl import LinearSchedule
+from rl.algos import OffPolicyAgent, OffPolicyConfig
+from rl.errors import UsageError
+from rl.nn import Architecture, GreedyPolicy, Target
+from rl.types import Batch, Count, Fraction, Positive, PositiveFraction, Schedule, Tree
 
 __all__ = ["DQN", "DQNConfig"]
 
@@ -30,7 +28,7 @@ class DQNConfig(OffPolicyConfig):
     """The chance of a random action."""
     target_period: Count = 250
     """Gradient steps between updates of the target network."""
-    tau: Rate = 1.0
+    tau: PositiveFraction = 1.0
     """How far the target network moves toward the trained one each time. 1 copies it."""
     double: bool = True
     """Let the trained network choose the next action, and the target network value it."""
@@ -47,8 +45,10 @@ class DQN(OffPolicyAgent[DQNConfig, GreedyPolicy]):
 
     @classmethod
     def make_policy(cls, architecture: Architecture, config: DQNConfig) -> GreedyPolicy:
-        require(architecture.custom.critic is None, "DQN has one network: pass its head as Networks(actor=...)")
-        require(config.share_encoder, "DQN has one network, and so one encoder: leave share_encoder on")
+        if architecture.networks.critic is not None:
+            raise UsageError("DQN has one network: pass its head as Networks(actor=...)")
+        if not config.share_encoder:
+            raise UsageError("DQN has one network, and so one encoder: leave share_encoder on")
         return GreedyPolicy(architecture, config.dueling)
 
     def build(self, architecture: Architecture) -> None:

@@ -8,7 +8,7 @@ import torch
 from gymnasium import spaces
 from torch import Tensor
 
-from rl._settings import Count, Fraction, Natural, Rate, Schedule
+from rl._settings import Count, Fraction, Natural, PositiveFraction, Schedule
 from rl._spaces import Space
 from rl._support import require
 from rl._tree import Batch, Tree, leaves
@@ -23,6 +23,8 @@ from rl.nn.actions import BoxActions, is_bounded
 
 @dataclass(frozen=True, kw_only=True)
 class OffPolicyConfig(AgentConfig):
+    """The settings that the replay algorithms share."""
+
     hidden: tuple[Count, ...] = (256, 256)
     """The sizes of the actor's and the critic's hidden layers."""
     activation: Literal["tanh", "relu", "elu"] = "relu"
@@ -37,7 +39,7 @@ class OffPolicyConfig(AgentConfig):
     """Steps of each environment between updates. None updates between episodes."""
     gradient_steps: Count | None = None
     """Gradient steps in each update. None is one for each new transition."""
-    tau: Rate = 0.005
+    tau: PositiveFraction = 0.005
     """How far the target networks move toward the trained ones each time."""
     n_step: Count = 1
     """How many rewards a target sums before it bootstraps."""
@@ -60,6 +62,8 @@ def td_loss(errors: Tensor, weight: Tensor | None) -> Tensor:
 
 
 class OffPolicyAgent(Agent[ConfigT, PolicyT]):
+    """Has a replay buffer in `data`. A subclass is laid out like `SAC`: it explores, and learns from `batches`."""
+
     data: ReplayBufferDataManager
     updates = 0
     """How many gradient steps have been taken."""

@@ -7,12 +7,8 @@ import torch
 from gymnasium import spaces
 from torch import Tensor
 
-from rl._tree import detach
-from rl.algos.checks import only_with
-from rl.algos.off_policy import OffPolicyAgent, OffPolicyConfig, td_loss
-from rl.nn.architecture import Architecture
-from rl.nn.optimizer import Target, frozen
-from rl.nn.policies import Critics, SquashedGaussianPolicy
+from rl.algos import OffPolicyAgent, OffPolicyConfig, only_with, td_loss
+from rl.nn import Architecture, Critics, SquashedGaussianPolicy, Target, detach
 from rl.types import Batch, Positive, Tree
 
 __all__ = ["SAC", "SACConfig", "temperature_loss"]
@@ -68,7 +64,7 @@ class SAC(OffPolicyAgent[SACConfig, SquashedGaussianPolicy]):
         for batch in self.batches():
             features = self.critics.encoder(batch["obs"])
             self.critic_optimizer.minimize(self.critic_loss(batch, features))
-            with frozen(self.critic_optimizer):
+            with self.critic_optimizer.frozen():
                 self.actor_optimizer.minimize(self.actor_loss(batch, detach(features)))
             self.target_critics.update(self.config.tau)
         return self.report(temperature=math.exp(self.log_temperature.item()), target_entropy=float(self.target_entropy))

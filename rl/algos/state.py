@@ -12,7 +12,9 @@ from rl._tree import to_tensors
 def is_state(part: Any) -> bool:
     if type(part) in (list, tuple, dict):
         return all(map(is_state, part.values() if type(part) is dict else part))
-    if isinstance(part, Tensor | np.ndarray | np.number | np.bool_ | int | float):
+    if isinstance(
+        part, Tensor | np.ndarray | np.number | np.bool_ | int | float | torch.Generator | np.random.Generator
+    ):
         return True
     return hasattr(part, "state_dict") and not isinstance(part, type)
 
@@ -22,6 +24,10 @@ def state_of(part: Any) -> Any:
         return {key: state_of(item) for key, item in part.items()}
     if type(part) in (list, tuple):
         return type(part)(map(state_of, part))
+    if isinstance(part, torch.Generator):
+        return part.get_state()
+    if isinstance(part, np.random.Generator):
+        return part.bit_generator.state
     return part.state_dict() if hasattr(part, "state_dict") else part
 
 
@@ -29,6 +35,11 @@ def restored(part: Any, saved: Any, device: torch.device) -> Any:
     """`part` with the `saved` values: in place where it fits, because optimisers and the like refer to it."""
     if hasattr(part, "load_state_dict"):
         part.load_state_dict(saved)
+        return part
+    if isinstance(part, torch.Generator):
+        return part.set_state(saved)
+    if isinstance(part, np.random.Generator):
+        part.bit_generator.state = saved
         return part
     if isinstance(saved, dict):
         known = part if isinstance(part, dict) else {}

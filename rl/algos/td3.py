@@ -2,10 +2,10 @@
 
 from dataclasses import dataclass
 
+import torch
 from torch import Tensor
 
 from rl.algos.ddpg import DDPG, DDPGConfig
-from rl.nn.distributions import normal_like
 from rl.types import Batch, Count, NonNegative, Tree
 
 __all__ = ["TD3", "TD3Config"]
@@ -28,15 +28,16 @@ class TD3(DDPG[TD3Config]):
 
     name = "td3"
     config_class = TD3Config
-    _num_critics = 2
+    num_critics = 2
 
-    def _next_value(self, next_features: Tree) -> Tensor:
+    def next_value(self, next_features: Tree) -> Tensor:
         """min_i Q'_i(s', mu'(s') + clipped noise)"""
         action, limit = self.target_actor.network(next_features).tanh(), self.config.target_noise_clip
-        noise = (self.config.target_noise_std * normal_like(action, self.generator)).clamp(-limit, limit)
+        noise = torch.randn(action.shape, device=self.device, generator=self.generator)
+        noise = (self.config.target_noise_std * noise).clamp(-limit, limit)
         value: Tensor = self.target_critics.network(next_features, (action + noise).clamp(-1, 1)).amin(0)
         return value
 
-    def _update_actor_and_targets(self, batch: Batch, features: Tree) -> None:
+    def update_actor_and_targets(self, batch: Batch, features: Tree) -> None:
         if self.updates % self.config.policy_delay == 0:
-            super()._update_actor_and_targets(batch, features)
+            super().update_actor_and_targets(batch, features)

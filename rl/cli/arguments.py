@@ -7,7 +7,7 @@ import shlex
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NoReturn, get_args
 
-from rl._settings import Natural, Settings, checked, field_docs
+from rl._settings import Natural, Settings, checked, field_docs, our_name
 from rl._support import require, suggest
 from rl.envs.ensure import EnvLike
 from rl.envs.recipe import EnvRecipe
@@ -108,7 +108,8 @@ def read_setting_flags(
     for key, *values in given:
         name = setting_name(key if values else key.removeprefix("no-"), homes)
         require(
-            name in homes, f"{owner} has no setting --{key}: {suggest(f'--{key}', [*map(flag, homes), *_OWN_FLAGS])}"
+            name in homes,
+            f"{owner} has no setting --{key}: {suggest(flag(our_name(name, homes)), [*map(flag, homes), *_OWN_FLAGS])}",
         )
         kind = groups[homes[name]][name].type
         require(values or bool in (kind, *get_args(kind)), f"{flag(name)} needs a value: see rl train {owner} --help")

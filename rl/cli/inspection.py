@@ -67,7 +67,7 @@ def evaluate(args: argparse.Namespace) -> None:
     with _stored(args) as (env, policy):
         save_info = not args.json and bool(env.metadata.get("info_keys"))
         result = rl_evaluate(
-            env, policy, args.episodes, save_info=save_info, seed=args.seed, deterministic=not args.stochastic
+            env, policy, args.episodes, save_info=save_info, seed=args.seed, deterministic=args.deterministic
         )
     assert result is not None
     print(json.dumps(result) if args.json else summary(result, env))
@@ -77,7 +77,7 @@ def record(args: argparse.Namespace) -> None:
     with _stored(args) as (env, policy):
         fps = env.metadata.get("render_fps") or 30 if args.fps is None else args.fps
         result = rl_record(
-            env, policy, args.episodes, args.file, fps=fps, seed=args.seed, deterministic=not args.stochastic
+            env, policy, args.episodes, args.file, fps=fps, seed=args.seed, deterministic=args.deterministic
         )
     assert result is not None
     print(f"{args.file}: {summary(result, env)}")
@@ -128,7 +128,12 @@ def _add_playing(commands: Any, name: str, text: str, run: Callable[..., None], 
     parser.add_argument("dir", type=Path, metavar="DIR", help=DIR_HELP)
     parser.add_argument("--episodes", type=arguments.count, default=episodes, help=f"(default: {episodes})")
     parser.add_argument("--seed", type=arguments.whole_number, default=0, help="(default: 0)")
-    parser.add_argument("--stochastic", action="store_true", help="sample actions, and don't take the likeliest")
+    parser.add_argument(
+        "--deterministic",
+        action=argparse.BooleanOptionalAction,
+        default=True,
+        help="take the likeliest action, not a sample",
+    )
     parser.add_argument("--device", default="cpu", help="cpu (the default), cuda, mps or auto")
     arguments.add_stored_env(parser)
     parser.set_defaults(run=run)

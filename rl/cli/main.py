@@ -8,6 +8,7 @@ from typing import Any
 
 from tqdm import tqdm
 
+from rl import __version__
 from rl.cli import games, inspection, training
 from rl.cli.arguments import Parser
 from rl.errors import DivergenceError, EnvError, UsageError
@@ -17,6 +18,7 @@ INTERRUPTED = 130
 
 def make_parser() -> Parser:
     parser = Parser(prog="rl", description="Reinforcement learning in pure PyTorch.")
+    parser.add_argument("--version", action="version", version=f"plain-rl {__version__}")
     commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
     for module in training, inspection, games:
         module.add_commands(commands)

@@ -22,13 +22,14 @@ from rl.cli import arguments
 from rl.cli.inspection import summary
 from rl.envs.ensure import ensure_vec_env
 from rl.envs.recipe import EnvRecipe
-from rl.eval.evaluate import rl_evaluate
+from rl.errors import UsageError
+from rl.eval.evaluate import evaluate_unless_endless
 from rl.run import launch
 from rl.run.algorithms import ALGORITHMS, AnyAgent, algorithm, preset, preset_steps
 from rl.run.checkpoint_format import CHECKPOINTS, find_checkpoint, numbered_checkpoints
 from rl.run.checkpoints import restore
 from rl.run.config_file import read_config
-from rl.run.description import describe, stored_algorithm, stored_config, stored_networks
+from rl.run.description import EnvNeeded, describe, stored_algorithm, stored_config, stored_env, stored_networks
 from rl.run.evaluator import EVALUATION_SEED
 from rl.run.run_folder import BOOKMARKS, RUN_FILE, join_run, locked, new_bookmark, read_run, require_unused
 from rl.run.train import TrainConfig
@@ -73,9 +74,7 @@ def train(args: argparse.Namespace) -> int:
         args.argv[1:3] == [args.algo, args.env],
         "give an algorithm and an environment, and then any flags, as in: rl train ppo CartPole-v1",
     )
-    algo = algorithm(args.algo)
-    if algo is SAC and _has_discrete_actions(args):
-        algo = DiscreteSAC
+    algo = _algorithm_of(args)
     file = read_config(args.config, algo.config_class)
     groups = (algo.config_class.__dataclass_fields__, arguments.WRAPPER_SETTINGS, TrainConfig.__dataclass_fields__)
     agent_flags, env_flags, train_flags = arguments.read_setting_flags(args.rest, groups, algo.name)
@@ -139,7 +138,8 @@ def resume(args: argparse.Namespace) -> int:
             BOOKMARKS[agent] = {run["id"]: new_bookmark()}
         if args.threads not in (None, run["threads"]) or agent.peers.size != run["world_size"]:
             warnings.warn("the number of threads or ranks has changed, so the resume is not exact", stacklevel=1)
-        if agent.steps >= steps:
+        if agent.steps >= steps:  # no mistake here: a script may resume a run whether or not it finished
+            warnings.filterwarnings("ignore", "the agent has already taken")
             print(
                 f"{folder} has already taken {agent.steps:,} steps: give a larger total with --steps", file=sys.stderr
             )
@@ -162,10 +162,10 @@ def _run(agent: AnyAgent, steps: int, out: Path, options: Mapping[str, Any], thr
             if getattr(stop, "code", None):  # the environment's own sys.exit
                 raise
             if is_first:
-                print(f"stopped; go on with: {shlex.join(['rl', 'resume', str(out)])}", file=sys.stderr)
+                print(f"stopped; go on with: {_resume_command(agent, out)}", file=sys.stderr)
             return 0
         if is_first:
-            result = rl_evaluate(
+            result = evaluate_unless_endless(
                 agent.env,
                 agent.policy,
                 FINAL_LIVE_EPISODES if is_live else FINAL_EPISODES,
@@ -173,15 +173,26 @@ def _run(agent: AnyAgent, steps: int, out: Path, options: Mapping[str, Any], thr
                 seed=2 * EVALUATION_SEED,
                 deterministic=TrainConfig.from_dict(options).eval_deterministic,
             )
-            assert result is not None
-            print(f"{out}: {agent.steps:,} steps; {summary(result, agent.env)}")
+            print(f"{out}: {agent.steps:,} steps" + (f"; {summary(result, agent.env)}" if result else ""))
     return 0
 
 
-def _has_discrete_actions(args: argparse.Namespace) -> bool:
+def _resume_command(agent: AnyAgent, out: Path) -> str:
+    words = ["rl", "resume", str(out)]
+    try:
+        stored_env(describe(agent))
+    except EnvNeeded as needed:
+        words += ["--env", needed.env_id, *arguments.env_arg_flags(needed.env_args)]
+    return shlex.join(words)
+
+
+def _algorithm_of(args: argparse.Namespace) -> type[AnyAgent]:
+    """`sac` means discrete SAC where the actions are Discrete."""
+    if (algo := algorithm(args.algo)) is not SAC or not args.env:
+        return algo
     recipe = arguments.recipe_of(args, {"args": read_config(args.config, None).env.get("args", {})})
     with contextlib.closing(ensure_vec_env(recipe)) as env:
-        return isinstance(env.single_action_space, spaces.Discrete)
+        return DiscreteSAC if isinstance(env.single_action_space, spaces.Discrete) else SAC
 
 
 def _new_folder(algo: str, env: str) -> Path:
@@ -204,7 +215,10 @@ def _resume_side_by_side(folders: Sequence[Path], flags: Sequence[str]) -> int:
 def _print_help(args: argparse.Namespace) -> int:
     args.parser.print_help()
     if args.algo:
-        print(arguments.settings_help(f"settings of {args.algo}", preset(args.algo, args.env or "")))
+        name = args.algo
+        with contextlib.suppress(UsageError):  # help is wanted most where the environment can't be made yet
+            name = _algorithm_of(args).name
+        print(arguments.settings_help(f"settings of {name}", preset(name, args.env or "")))
     print(arguments.settings_help("preprocessing", EnvRecipe(id=""), arguments.WRAPPER_SETTINGS))
     print(arguments.settings_help("logs, evaluation and checkpoints", TrainConfig()))
     return 0

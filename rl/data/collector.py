@@ -84,11 +84,6 @@ class Collector:
         """False once something else, such as an evaluation, has reset the environments."""
         return self.env.is_held_by(self._token)
 
-    @property
-    def starting(self) -> list[int]:
-        """The lanes whose next step is the first of an episode."""
-        return [lane for lane, trail in enumerate(self.trails) if not trail.length]
-
     def start(self, lanes: Sequence[int]) -> list[int]:
         """Begin an episode in those of `lanes` that are between episodes. Returns the lanes that can step."""
         if not self.env.is_held_by(self._token):

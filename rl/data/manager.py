@@ -35,6 +35,11 @@ class DataManager:
         """The episodes that ended in the latest collection."""
         return self.collector.episodes
 
+    @property
+    def starting(self) -> list[int]:
+        """The lanes whose next step is the first of an episode."""
+        return [lane for lane, trail in enumerate(self.collector.trails) if not trail.length]
+
     def _experience(self) -> Iterator[Any]:
         """Play one collection. After each step, yields what there is to `_absorb`, or None."""
         raise NotImplementedError

@@ -1,16 +1,17 @@
 """Environments: one vector interface, preprocessing, episode records and checks."""
 
-from rl.envs.check import check_env
+from rl.envs.check import Finding, check_env
 from rl.envs.clock import FixedRate
 from rl.envs.ensure import ensure_vec_env
-from rl.envs.monitor import EpisodeLog, Monitor, read_episodes
+from rl.envs.monitor import Episodes, Monitor, read_episodes
 from rl.envs.recipe import EnvRecipe
 from rl.envs.wrappers import EpisodeInfo
 
 __all__ = [
     "EnvRecipe",
     "EpisodeInfo",
-    "EpisodeLog",
+    "Episodes",
+    "Finding",
     "FixedRate",
     "Monitor",
     "check_env",

@@ -27,6 +27,7 @@ def traits_of(env: gym.Env[Any, Any]) -> Traits:
         env.render_mode,
         stack_size=find_attribute(env, "stack_size"),
         has_goals=env.has_wrapper_attr("compute_reward"),
+        has_time_limit=env.has_wrapper_attr("_max_episode_steps"),
     )
 
 

@@ -4,6 +4,7 @@ import json
 import math
 import re
 import time
+import weakref
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -21,6 +22,7 @@ from rl.errors import UsageError
 _COLUMNS = ("r", "l", "t")
 _FLAGS = {"true": 1.0, "false": 0.0, "yes": 1.0, "no": 0.0, "wahr": 1.0, "falsch": 0.0}
 _MISSING = {"", "none", "null", "na", "n/a", "#n/a", "-"}
+_OPEN_MONITORS: "weakref.WeakValueDictionary[Path, Monitor]" = weakref.WeakValueDictionary()
 
 
 class EpisodeLog:
@@ -91,7 +93,14 @@ class Monitor(gymnasium.Wrapper[Any, Any, Any, Any]):
             f"Monitor wraps one gymnasium.Env, not a {type(env).__name__}: wrap each environment on its own",
         )
         super().__init__(env)
+        self._file = _log_file(path).resolve()
+        require(
+            self._file not in _OPEN_MONITORS,
+            f"another Monitor is writing {self._file}: close it, or give each environment its own file. "
+            "A factory is called for every copy, and for evaluation; a run logs its episodes with no Monitor",
+        )
         self._log = EpisodeLog(path, env_id=env.spec.id if env.spec else None, info_keys=info_keys)
+        _OPEN_MONITORS[self._file] = self
         self._reward, self._length = 0.0, 0
 
     def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> tuple[Any, dict[str, Any]]:
@@ -111,6 +120,8 @@ class Monitor(gymnasium.Wrapper[Any, Any, Any, Any]):
         return obs, reward, terminated, truncated, info
 
     def close(self) -> None:
+        if _OPEN_MONITORS.get(self._file) is self:
+            del _OPEN_MONITORS[self._file]
         try:
             self._log.close()
         finally:

@@ -35,7 +35,7 @@ PROVIDERS = (
 class EnvRecipe(Settings):
     """A factory for one environment that can be stored with a run. Wrappers apply in the order below."""
 
-    id: str
+    id: str = field(kw_only=False)
     """A Gymnasium id, `module:Id` or `module:factory`."""
     args: dict[str, Any] = field(default_factory=dict)
     """Keyword arguments for the environment."""
@@ -49,7 +49,7 @@ class EnvRecipe(Settings):
     """Clip rewards to [-1, 1] for learning. Logs and evaluation keep the raw return."""
     resize: tuple[Count, Count] | None = None
     """The height and width to scale frames to."""
-    grey: bool = False
+    grayscale: bool = False
     """Turn RGB frames grey."""
     frame_stack: Count | None = None
     """Observe this many of the latest observations."""
@@ -117,7 +117,7 @@ class EnvRecipe(Settings):
 
     def _wrap(self, env: gym.Env[Any, Any], atari: bool) -> gym.Env[Any, Any]:
         if atari:
-            require(not (self.resize or self.grey), "the Atari recipe already makes frames 84x84 and grey")
+            require(not (self.resize or self.grayscale), "the Atari recipe already makes frames 84x84 and grey")
             env = wrappers.AtariPreprocessing(env)
         if self.time_limit:
             env = wrappers.TimeLimit(env, self.time_limit)
@@ -130,7 +130,7 @@ class EnvRecipe(Settings):
             env = AtariLives(EpisodeInfo(env))
         if atari or self.clip_rewards:
             env = wrappers.ClipReward(env if atari else EpisodeInfo(env), -1.0, 1.0)
-        if self.resize or self.grey:
+        if self.resize or self.grayscale:
             env = self._wrap_frames(env)
         if (stack_size := self.frame_stack or (4 if atari else 1)) > 1:
             env = wrappers.FrameStackObservation(env, stack_size)
@@ -140,20 +140,21 @@ class EnvRecipe(Settings):
         space = env.observation_space
         shape = space.shape or ()
         is_frame = space.dtype == np.uint8 and (len(shape) == 2 or (len(shape) == 3 and shape[2] <= 4))
-        require(is_frame, f"resize and grey need single uint8 frames with the channels last, not {space}")
+        require(is_frame, f"resize and grayscale need single uint8 frames with the channels last, not {space}")
         if self.resize:
             env = wrappers.ResizeObservation(env, self.resize)
             if shape[2:] == (1,):  # OpenCV drops the channel axis
                 env = wrappers.ReshapeObservation(env, (*self.resize, 1))
-        require(not self.grey or shape[2:] == (3,), f"grey needs RGB frames, not {space}")
-        return wrappers.GrayscaleObservation(env) if self.grey else env
+        require(not self.grayscale or shape[2:] == (3,), f"grayscale needs RGB frames, not {space}")
+        return wrappers.GrayscaleObservation(env) if self.grayscale else env
 
 
 def _import_user_module(name: str) -> Any:
     try:
         return importlib.import_module(name)
     except (ModuleNotFoundError, TypeError) as error:
-        raise UsageError(f"can't import {name!r} ({error}): install it, or run from its folder") from error
+        fix = "leave out .py" if name.endswith(".py") else "install it, or run from its folder"
+        raise UsageError(f"can't import {name!r} ({error}): {fix}") from error
 
 
 def _find_spec(env_id: str) -> EnvSpec:

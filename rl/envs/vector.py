@@ -38,6 +38,7 @@ class Traits:
     stack_size: int | None = None
     has_goals: bool = False
     autoreset_mode: AutoresetMode = AutoresetMode.NEXT_STEP  # what `VecEnv.step` does at the end of an episode
+    has_time_limit: bool = False  # as far as is known
 
 
 class Lease:

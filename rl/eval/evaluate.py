@@ -3,6 +3,7 @@
 import contextlib
 import json
 import math
+import warnings
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
@@ -24,6 +25,12 @@ from rl.envs.ensure import EnvLike, ensure_vec_env
 from rl.envs.vector import VecEnv
 from rl.errors import UsageError
 from rl.nn.policies import Policy
+
+ENDLESS_STEPS = 50_000
+
+
+class EndlessEpisode(UsageError):
+    """An episode with no time limit has lasted `ENDLESS_STEPS`."""
 
 
 def rl_evaluate(
@@ -81,8 +88,26 @@ def playing(
             vec_env.close()
 
 
+def evaluate_unless_endless(
+    env: VecEnv, policy: Policy, count: int, *, seed: int, deterministic: bool, save_info: bool = False
+) -> dict[str, Any] | None:
+    """For evaluations that nobody watches. None, with a warning, if an episode seems not to end."""
+    try:
+        with playing(env, policy, policy.device, seed, deterministic) as collector:
+            return play(collector, count, env.num_envs, save_info=save_info, patient=False)
+    except EndlessEpisode as error:
+        warnings.warn(f"the evaluation is left out, because {error}", stacklevel=2)
+        return None
+
+
 def play(
-    collector: Collector, count: int, lanes: int, *, save_info: bool = False, on_frame: Callable[[], None] | None = None
+    collector: Collector,
+    count: int,
+    lanes: int,
+    *,
+    save_info: bool = False,
+    on_frame: Callable[[], None] | None = None,
+    patient: bool = True,
 ) -> dict[str, Any]:
     """Episode i is played by lane i % `lanes`. A fixed quota keeps short episodes from crowding out long ones."""
     next_episode = {lane: lane for lane in range(min(lanes, count))}
@@ -95,6 +120,8 @@ def play(
         step = collector.step(list(next_episode))
         if on_frame:
             on_frame()
+        if any(collector.running[lane] and collector.trails[lane].length == ENDLESS_STEPS for lane in step.lanes):
+            _report_long_episode(collector.env, patient)
         for lane, info in zip(step.lanes, step.infos, strict=True) if save_info else ():
             infos[next_episode[lane]].append(snapshot(info))
         for episode in collector.episodes:
@@ -109,6 +136,15 @@ def play(
     if any("is_success" in episode.info for episode in episodes):
         result["success_rate"] = sum(float(episode.info.get("is_success", 0)) for episode in episodes) / count
     return {**result, "info": infos} if save_info else result
+
+
+def _report_long_episode(env: VecEnv, patient: bool) -> None:
+    if env.traits.has_time_limit:
+        return
+    message = f"an episode has lasted {ENDLESS_STEPS:,} steps and may never end: give the environment a time_limit"
+    if not patient:
+        raise EndlessEpisode(message)
+    warnings.warn(message, stacklevel=4)
 
 
 def _act_fn(

@@ -22,7 +22,7 @@ from rl.eval.evaluate import play, playing
 
 FORMATS = ".mp4", ".gif", ".mkv", ".mov", ".avi"
 CANT_RENDER = (
-    "the environment gives no frames: make it with render_mode='rgb_array', and have its render() return "
+    "the environment gives no frames: if it can render, make it with render_mode='rgb_array'; render() must return "
     "an array of shape (height, width, 3)"
 )
 

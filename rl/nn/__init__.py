@@ -1,9 +1,39 @@
-"""Encoders, action heads, policies, normalisers and the optimiser."""
+"""Policies, critics, distributions and the optimiser."""
 
+from rl._tree import detach
 from rl.nn.actor_critic import Evaluation
-from rl.nn.architecture import Networks
-from rl.nn.optimizer import Adam
+from rl.nn.architecture import Architecture, Networks
+from rl.nn.distributions import Categorical, Gaussian, SquashedGaussian
+from rl.nn.noise import ActionNoise
+from rl.nn.optimizer import Adam, Target
 from rl.nn.peers import Peers
-from rl.nn.policies import Policy, PolicyOutput
+from rl.nn.policies import (
+    CategoricalPolicy,
+    Critics,
+    DeterministicPolicy,
+    GreedyPolicy,
+    Policy,
+    PolicyOutput,
+    SquashedGaussianPolicy,
+)
 
-__all__ = ["Adam", "Evaluation", "Networks", "Peers", "Policy", "PolicyOutput"]
+__all__ = [
+    "ActionNoise",
+    "Adam",
+    "Architecture",
+    "Categorical",
+    "CategoricalPolicy",
+    "Critics",
+    "DeterministicPolicy",
+    "Evaluation",
+    "Gaussian",
+    "GreedyPolicy",
+    "Networks",
+    "Peers",
+    "Policy",
+    "PolicyOutput",
+    "SquashedGaussian",
+    "SquashedGaussianPolicy",
+    "Target",
+    "detach",
+]

@@ -80,11 +80,15 @@ class Tower(nn.Module):
 
 
 class Architecture:
-    def __init__(self, observation_space: Space, action_space: Space, config: NetworkConfig, custom: Networks) -> None:
+    """Makes an agent's networks from its config and its `Networks`. An encoder gives `features` numbers."""
+
+    def __init__(
+        self, observation_space: Space, action_space: Space, config: NetworkConfig, networks: Networks
+    ) -> None:
         self.observation_space, self.action_space = observation_space, action_space
-        self.config, self.custom = config, custom
+        self.config, self.networks = config, networks
         require(
-            not config.bfloat16 or (has_image(observation_space) and custom.encoder is None),
+            not config.bfloat16 or (has_image(observation_space) and networks.encoder is None),
             "bfloat16 applies to the built-in image encoder, which this agent doesn't have: turn it off",
         )
         probe = self._new_encoder()
@@ -105,10 +109,11 @@ class Architecture:
         memory: tuple[str, int] | None = None,
         orthogonal_gain: float | None = None,
     ) -> Tower:
+        """A module that maps the policy's features, and then `action_inputs` more numbers, to `outputs` numbers."""
         config = self.config
         encoder = None if self.is_shared else self._new_encoder(orthogonal_gain is not None)
         inputs = (memory[1] if memory else self.features) + action_inputs
-        if make_head := getattr(self.custom, role):
+        if make_head := getattr(self.networks, role):
             head = make_head(inputs, outputs)
         else:
             head = MLP.of(inputs, config.hidden, outputs, config.activation, config.layer_norm)
@@ -126,7 +131,7 @@ class Architecture:
         return int(features.shape[1])
 
     def _new_encoder(self, orthogonal: bool = False) -> nn.Module:
-        space, config, custom = self.observation_space, self.config, self.custom.encoder
+        space, config, custom = self.observation_space, self.config, self.networks.encoder
         if custom is not None:
             # A copy, or loading a policy with the same `Networks` would overwrite an agent that is training.
             own = CustomEncoder(space, copy.deepcopy(custom) if isinstance(custom, nn.Module) else custom(space))

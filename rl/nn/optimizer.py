@@ -61,6 +61,17 @@ class Adam:
         self._step.add_(self._one)
         self._apply(gradient, self.lr() if callable(self.lr) else self.lr)
 
+    @contextlib.contextmanager
+    def frozen(self) -> Iterator[None]:
+        """Spare autograd the gradients of these parameters meanwhile."""
+        for parameter in self.parameters:
+            parameter.requires_grad = False
+        try:
+            yield
+        finally:
+            for parameter in self.parameters:
+                parameter.requires_grad = True
+
     def reset(self) -> None:
         """Forget the moments, as if no step had been taken."""
         torch._foreach_zero_([self._mean, self._square, self._step])
@@ -123,19 +134,9 @@ class Target(Generic[Network]):
             own.copy_(buffer)
 
     def state_dict(self) -> dict[str, Any]:
+        """The copy's weights."""
         return self.network.state_dict()
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
+        """Take over a `state_dict`."""
         self.network.load_state_dict(state)
-
-
-@contextlib.contextmanager
-def frozen(optimizer: Adam) -> Iterator[None]:
-    """Spare autograd the gradients of this optimiser's parameters."""
-    for parameter in optimizer.parameters:
-        parameter.requires_grad = False
-    try:
-        yield
-    finally:
-        for parameter in optimizer.parameters:
-            parameter.requires_grad = True

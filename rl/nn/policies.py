@@ -10,6 +10,7 @@ from torch import Generator, Tensor, nn
 
 from rl._support import require
 from rl._tree import Tree, to_numpy, to_tensors, tree_map
+from rl.errors import UsageError
 from rl.nn.actions import BoxActions, ChoiceActions
 from rl.nn.architecture import Architecture, Networks, Tower, evaluation_mode
 from rl.nn.distributions import Categorical, SquashedGaussian
@@ -41,7 +42,7 @@ class Policy(nn.Module):
         self.normalizer = ObservationNorm(self.observation_space, architecture.config.norm_obs)
         self.encoder = architecture.shared_encoder(orthogonal)
         self.register_buffer("was_masked", torch.tensor(False))
-        self._has_custom_parts = architecture.custom != Networks()
+        self._has_custom_parts = architecture.networks != Networks()
 
     @property
     def device(self) -> torch.device:
@@ -67,8 +68,11 @@ class Policy(nn.Module):
         state, mask = [None if value is None else to_tensors(value, device) for value in (state, action_mask)]
         if mask is not None and not torch.compiler.is_exporting():
             self.actions.check_mask(mask)
+        obs, structure = to_tensors(obs, device), self.normalizer.structure
+        if isinstance(obs, Tensor) and isinstance(structure, spaces.Space) and obs.ndim == len(structure.shape or ()):
+            raise UsageError(f"a policy takes a batch, not one observation of shape {structure.shape}: use predict")
         with self._acting():
-            distribution, state = self._step(self.features(to_tensors(obs, device)), state, mask)
+            distribution, state = self._step(self.features(obs), state, mask)
         value = distribution.mode() if deterministic else distribution.sample(generator)
         return PolicyOutput(self.actions.legal(self.actions.to_env(value)), state)
 
@@ -119,6 +123,8 @@ class Fixed(NamedTuple):
 
 
 class DeterministicPolicy(Policy):
+    """Takes tanh of the actor's output."""
+
     def __init__(self, architecture: Architecture) -> None:
         super().__init__(architecture)
         assert isinstance(self.action_space, spaces.Box)
@@ -130,6 +136,8 @@ class DeterministicPolicy(Policy):
 
 
 class SquashedGaussianPolicy(Policy):
+    """The actor gives a mean and a log standard deviation for each element of a Box action."""
+
     def __init__(self, architecture: Architecture) -> None:
         super().__init__(architecture)
         assert isinstance(self.action_space, spaces.Box)
@@ -137,6 +145,7 @@ class SquashedGaussianPolicy(Policy):
         self.actor = architecture.tower("actor", 2 * self.actions.size)
 
     def distribution(self, features: Tree) -> SquashedGaussian:
+        """Actions in the network's units."""
         mean, log_std = self.actor(features).chunk(2, dim=1)
         return SquashedGaussian(mean, log_std.clamp(*LOG_STD_RANGE))
 
@@ -145,6 +154,8 @@ class SquashedGaussianPolicy(Policy):
 
 
 class CategoricalPolicy(Policy):
+    """The actor gives a logit for each action."""
+
     actions: ChoiceActions
 
     def __init__(self, architecture: Architecture) -> None:
@@ -152,8 +163,9 @@ class CategoricalPolicy(Policy):
         self.actions = ChoiceActions(self.action_space)
         self.actor = architecture.tower("actor", self.actions.size)
 
-    def distribution(self, features: Tree, mask: Tensor | None = None) -> Categorical:
-        return self.actions.distribution(self.actor(features), mask)
+    def distribution(self, features: Tree, action_mask: Tensor | None = None) -> Categorical:
+        """Action indices from 0, among those that `action_mask` allows."""
+        return self.actions.distribution(self.actor(features), action_mask)
 
     def _step(self, features: Tree, state: Tensor | None, mask: Tensor | None) -> tuple[Categorical, None]:
         return self.distribution(features, mask), None
@@ -171,6 +183,7 @@ class GreedyPolicy(Policy):
         self.actor = architecture.tower("actor", self.actions.size + dueling)
 
     def q_values(self, features: Tree) -> Tensor:
+        """Each action's value, of shape (batch, choices)."""
         output: Tensor = self.actor(features)
         if not self.dueling:
             return output

@@ -5,16 +5,6 @@ from rl.run.checkpoints import Checkpointer
 from rl.run.evaluator import Evaluator
 from rl.run.logs import Logger
 from rl.run.progress import ProgressBar
-from rl.run.train import TrainConfig
 from rl.run.tuning import best_threads, tune_process
 
-__all__ = [
-    "BackgroundLearner",
-    "Checkpointer",
-    "Evaluator",
-    "Logger",
-    "ProgressBar",
-    "TrainConfig",
-    "best_threads",
-    "tune_process",
-]
+__all__ = ["BackgroundLearner", "Checkpointer", "Evaluator", "Logger", "ProgressBar", "best_threads", "tune_process"]

@@ -6,6 +6,7 @@ import tomllib
 from importlib import resources
 from typing import Any, TypeAlias
 
+from rl._settings import checked
 from rl._support import require, suggest
 from rl.algos.a2c import A2C
 from rl.algos.agent import Agent
@@ -33,7 +34,7 @@ def preset(algo: str, env_id: str, **changes: Any) -> Any:
 
     "sac" gives discrete SAC's config for the environments that only it has a preset for.
     """
-    name = algorithm(algo).name
+    name, env_id = algorithm(algo).name, checked("env_id", env_id, str)
     if name == SAC.name and not _tuned(name, env_id) and _tuned(DiscreteSAC.name, env_id):
         name = DiscreteSAC.name
     values = {key: value for key, value in _tuned(name, env_id).items() if key != "steps"}

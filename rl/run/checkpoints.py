@@ -16,7 +16,7 @@ from rl._settings import Count, Positive, checked
 from rl._spaces import space_from_json
 from rl._support import require
 from rl._text import PathLike
-from rl.algos.agent import place
+from rl.algos.agent import Agent, AgentConfig, place
 from rl.envs.ensure import EnvLike
 from rl.errors import CheckpointError, DivergenceError, UsageError
 from rl.nn.architecture import Architecture, Networks
@@ -30,6 +30,7 @@ from rl.run.run_folder import BOOKMARKS, RUN_FILE, flushed_bookmarks, join_run
 
 def save(agent: AnyAgent, path: PathLike, *, save_buffer: bool = True) -> None:
     """Write a checkpoint to the folder `path`, whole or not at all, with the replay buffer if `save_buffer`."""
+    require(isinstance(agent, Agent), f"save takes the agent, not {type(agent).__name__}: load_policy reads it back")
     require(not Path(path, RUN_FILE).exists(), f"{path} holds a run: save to a folder of its own")
     save_as(agent, path, save_buffer, agent.peers)
 
@@ -37,7 +38,9 @@ def save(agent: AnyAgent, path: PathLike, *, save_buffer: bool = True) -> None:
 def save_as(agent: AnyAgent, path: PathLike, buffer: bool, peers: Peers, **notes: Any) -> None:
     state = agent.state_dict()
     for name, part in state.items():
-        if name != "data" and not _is_finite(part):
+        own = getattr(agent, name, None)
+        is_trained = hasattr(own, "state_dict") or getattr(own, "requires_grad", False)
+        if is_trained and name != "data" and not _is_finite(part):
             raise DivergenceError(f"the agent's {name} is no longer finite, so it is not saved: lower lr")
     if not buffer:
         state["data"].pop("replay", None)
@@ -51,10 +54,10 @@ def load(
     *,
     device: Device = "cpu",
     algo: type[AnyAgent] | None = None,
-    config: Any = None,
+    config: AgentConfig | None = None,
     networks: Networks | None = None,
     distributed: bool = False,
-) -> Any:
+) -> AnyAgent:
     """An agent that trains on from the checkpoint at `path`, or from the latest whole one of the run there.
 
     Loading runs no code that a file names. So give again whatever was your own code: the `env`, the class as

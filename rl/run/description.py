@@ -1,7 +1,7 @@
 """Describes an agent as JSON, and finds its parts again without running code that the JSON names."""
 
 import dataclasses
-import importlib.metadata
+import inspect
 import json
 import platform
 import shlex
@@ -12,6 +12,7 @@ import gymnasium
 import numpy as np
 import torch
 
+from rl import __version__
 from rl._settings import CUSTOM_FUNCTION
 from rl._spaces import space_to_json
 from rl._support import require
@@ -38,6 +39,7 @@ def describe(agent: AnyAgent) -> dict[str, Any]:
     return {
         "algo": agent.name,
         "custom_class": None if is_built_in else type(agent).__qualname__,
+        "custom_policy": _policy_maker(type(agent)) is not _policy_maker(ALGORITHMS.get(agent.name)),
         "custom_networks": [name for name, part in vars(agent.networks).items() if part is not None],
         "env": _describe_env(agent.env.source),
         "num_envs": agent.env.num_envs,
@@ -49,7 +51,7 @@ def describe(agent: AnyAgent) -> dict[str, Any]:
         "threads": torch.get_num_threads(),
         "world_size": agent.peers.size,
         "versions": {
-            "plain-rl": _own_version(),
+            "plain-rl": __version__,
             "python": platform.python_version(),
             **{module.__name__: str(module.__version__) for module in (torch, np, gymnasium)},
         },
@@ -83,7 +85,7 @@ def stored_algorithm(description: Mapping[str, Any], algo: type[AnyAgent] | None
         require(algo.name == description["algo"], f"this agent is a {description['algo']}, not a {algo.name}")
         return algo
     require(
-        description["algo"] in ALGORITHMS and not (to_train and description["custom_class"]),
+        description["algo"] in ALGORITHMS and not description["custom_class" if to_train else "custom_policy"],
         f"this agent is of your own class {description['custom_class']}: load it in Python, with that class as algo=",
     )
     return ALGORITHMS[description["algo"]]
@@ -112,6 +114,10 @@ def stored_networks(description: Mapping[str, Any], networks: Networks | None) -
     return networks
 
 
+def _policy_maker(algo: type[AnyAgent] | None) -> object:
+    return inspect.getattr_static(algo, "make_policy", None)
+
+
 def _describe_env(source: Any) -> dict[str, Any] | None:
     if not isinstance(source, EnvRecipe):
         return None
@@ -126,10 +132,3 @@ def _path_as_text(value: Any) -> Any:
     if not hasattr(value, "__fspath__"):
         raise TypeError
     return value.__fspath__()
-
-
-def _own_version() -> str:
-    try:
-        return importlib.metadata.version("plain-rl")
-    except importlib.metadata.PackageNotFoundError:
-        return "unknown"

@@ -8,7 +8,7 @@ from rl._settings import Count, checked
 from rl._support import require
 from rl._text import PathLike
 from rl.envs.ensure import EnvLike, ensure_vec_env, is_source
-from rl.eval.evaluate import rl_evaluate
+from rl.eval.evaluate import evaluate_unless_endless
 from rl.eval.record import CANT_RENDER, rl_record
 from rl.run.algorithms import AnyAgent
 
@@ -18,7 +18,7 @@ EVALUATION_SEED = 1_000_000
 class Evaluator:
     """Plays `episodes` episodes of `env`, from the same seeds each time. One is due every `period` steps.
 
-    With `videos`, each evaluation also records an episode into that folder.
+    With `video_folder`, each evaluation also records an episode into that folder.
     """
 
     def __init__(
@@ -29,9 +29,9 @@ class Evaluator:
         period: int = 25_000,
         episodes: int = 5,
         deterministic: bool = True,
-        videos: PathLike | None = None,
+        video_folder: PathLike | None = None,
     ) -> None:
-        self._agent, self._deterministic, self._videos = agent, deterministic, videos
+        self._agent, self._deterministic, self._video_folder = agent, deterministic, video_folder
         self._period: int = checked("period", period, Count)
         self._episodes: int = checked("episodes", episodes, Count)
         self._env = ensure_vec_env(env, num_envs=min(episodes, agent.env.num_envs) if is_source(env) else None)
@@ -39,7 +39,7 @@ class Evaluator:
         with contextlib.ExitStack() as on_failure:
             on_failure.callback(self.close)
             agent._require_same_spaces(self._env.single_observation_space, self._env.single_action_space)
-            require(videos is None or self._env.render_mode, CANT_RENDER)
+            require(video_folder is None or self._env.render_mode, CANT_RENDER)
             on_failure.pop_all()
         self.evaluated_steps = agent.steps
 
@@ -49,14 +49,18 @@ class Evaluator:
         return bool(self._agent.steps // self._period > self.evaluated_steps // self._period)
 
     def evaluate(self) -> dict[str, float]:
-        """`eval_reward`, `eval_length`, and `eval_success_rate` where the environment reports success."""
+        """`eval_reward`, `eval_length`, and `eval_success_rate` where the environment reports success.
+
+        Empty, with a warning, if an episode with no time limit seems not to end.
+        """
         policy, self.evaluated_steps = self._agent.policy, self._agent.steps
         options: dict[str, Any] = {"seed": EVALUATION_SEED, "deterministic": self._deterministic}
         with self._agent.data.collector.stopwatch.measure("logging"):
-            result = rl_evaluate(self._env, policy, self._episodes, **options)
-            if self._videos is not None:
-                rl_record(self._env, policy, 1, Path(self._videos, f"{self.evaluated_steps:010d}.mp4"), **options)
-        assert result is not None
+            result = evaluate_unless_endless(self._env, policy, self._episodes, **options)
+            if result is None:
+                return {}
+            if self._video_folder is not None:
+                rl_record(self._env, policy, 1, Path(self._video_folder, f"{self.evaluated_steps:010d}.mp4"), **options)
         names = {"mean_reward": "eval_reward", "mean_length": "eval_length", "success_rate": "eval_success_rate"}
         return {name: result[key] for key, name in names.items() if key in result}
 

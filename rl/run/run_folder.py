@@ -2,6 +2,7 @@
 
 import contextlib
 import secrets
+import shutil
 import sys
 import weakref
 from collections.abc import Iterator
@@ -66,14 +67,34 @@ def locked(folder: Path) -> Iterator[None]:
         yield
 
 
+@contextlib.contextmanager
+def discarded_if_it_fails_at_once(folder: Path, agent: AnyAgent) -> Iterator[None]:
+    """For a new run. With no step taken it holds nothing, and would only block the corrected command."""
+    require_unused(folder)
+    try:
+        yield
+    except Exception:
+        if agent.steps == 0:
+            shutil.rmtree(folder / CHECKPOINTS, ignore_errors=True)
+            for name in "monitor.csv", "metrics.csv", RUN_FILE:
+                (folder / name).unlink(missing_ok=True)
+        raise
+
+
+def own_run(folder: Path, agent: AnyAgent) -> dict[str, Any]:
+    """The run in `folder` if this agent trained in it, and otherwise nothing."""
+    run = read_run(folder) if (folder / RUN_FILE).exists() else {}
+    return run if run.get("id") in BOOKMARKS.get(agent, {}) else {}
+
+
 def join_run(folder: Path, agent: AnyAgent, **plan: Any) -> dict[str, int]:
     """Start a run in `folder`, or go on with one that this agent trained in. Returns the agent's bookmark there.
 
     `plan` is what `rl resume` needs beside the agent: the total `steps`, and the `train` options.
     """
     bookmarks = BOOKMARKS.setdefault(agent, {})
-    run = read_run(folder) if (folder / RUN_FILE).exists() else {}
-    if is_known := run.get("id") in bookmarks:
+    run = own_run(folder, agent)
+    if is_known := bool(run):
         _set_aside_later_checkpoints(folder, agent.steps)
     else:
         require_unused(folder)

@@ -10,6 +10,7 @@ from typing import Any
 from rl._settings import Count, LinearSchedule, Positive, Settings, checked
 from rl._support import import_extra, require
 from rl._text import PathLike
+from rl.algos.agent import Agent
 from rl.envs.ensure import EnvLike
 from rl.envs.vector import Lease
 from rl.errors import DivergenceError, EnvError
@@ -21,7 +22,7 @@ from rl.run.evaluator import Evaluator
 from rl.run.live import EpisodeStepper
 from rl.run.logs import Logger
 from rl.run.progress import ProgressBar, warn_of_unusable_gpu
-from rl.run.run_folder import join_run, locked
+from rl.run.run_folder import RUN_FILE, discarded_if_it_fails_at_once, join_run, locked, own_run
 from rl.run.signals import StopSignals
 
 
@@ -43,7 +44,7 @@ class TrainConfig(Settings):
     """Evaluate the policy's likeliest action, and not a sample."""
     video: bool = False
     """Record an episode at each evaluation."""
-    target_return: float | None = None
+    target_reward: float | None = None
     """Stop once an evaluation's mean return reaches this."""
     checkpoint_period: Count | None = None
     """Steps between checkpoints. There is also one at the start and one at the end."""
@@ -62,14 +63,14 @@ class TrainConfig(Settings):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        require(self.eval_period or not self._needs_evaluation, "video and target_return need an eval_period")
+        require(self.eval_period or not self.asks_for_evaluation, "video and target_reward need an eval_period")
         require(not {"r", "l", "t"} & {*self.info_keys}, "an info key r, l or t is also a column of the log: rename it")
         if self.tensorboard:
             import_extra("tensorboard", "tensorboard")
 
     @property
-    def _needs_evaluation(self) -> bool:
-        return self.video or self.target_return is not None
+    def asks_for_evaluation(self) -> bool:
+        return self.video or self.target_reward is not None or self.eval_period not in (None, TrainConfig.eval_period)
 
 
 def train(
@@ -77,15 +78,20 @@ def train(
 ) -> dict[str, float]:
     """Collect and update until `agent.steps >= steps`, and return the last row of metrics.
 
-    `out` is the run's folder; without one, nothing is written. An agent loaded from a run goes on in it.
-    `options` are the fields of `TrainConfig`. Evaluation is on `eval_env`, or on new copies of the agent's
-    environment if that came from an id or a factory and is not live; otherwise there is none.
+    `out` is the run's folder; without one, nothing is written. An agent loaded from a run goes on in it, with
+    the options of that run unless they are given again. `rl train --help` lists the `options` last.
+    Evaluation is on `eval_env`, or on new copies of the agent's environment if that came from an id or a factory
+    and is not live; otherwise there is none.
     Ctrl-C and SIGTERM save a checkpoint, then raise KeyboardInterrupt and SystemExit.
     """
-    config, steps = TrainConfig.from_dict(options), checked("steps", steps, Count)
+    require(isinstance(agent, Agent), f"train takes an agent, such as PPO(env), not {type(agent).__name__}")
+    folder, steps = None if out is None else Path(out), checked("steps", steps, Count)
+    config = TrainConfig.from_dict((own_run(folder, agent).get("train", {}) if folder else {}) | options)
+    if agent.steps >= steps and agent.peers.rank == 0:
+        warnings.warn(f"the agent has already taken {agent.steps:,} steps: give a larger total", stacklevel=2)
     with contextlib.ExitStack() as stack:
         signals = stack.enter_context(StopSignals())
-        loop = _Loop(agent, steps, None if out is None else Path(out), eval_env, config, stack)
+        loop = _Loop(agent, steps, folder, eval_env, config, stack)
         stopped = loop.run(signals)
     if stopped:
         raise KeyboardInterrupt if signals.received == signal.SIGINT else SystemExit(0)
@@ -112,7 +118,7 @@ class _Loop:
         config: TrainConfig,
         stack: contextlib.ExitStack,
     ) -> None:
-        self.agent, self.steps, self.config = agent, steps, config
+        self.agent, self.steps, self.out, self.config = agent, steps, out, config
         is_first = agent.peers.rank == 0
         # Ranks wait for each other at every update, so they can't wait for their own episodes too.
         self.waits_for_episodes = agent.data.collector.is_live and agent.peers.size == 1
@@ -129,7 +135,9 @@ class _Loop:
         self.evaluator = self._make_evaluator(eval_env, out, stack)
         if out and is_first:
             stack.enter_context(locked(out))
-            join_run(out, agent, steps=steps, train=config.to_dict())
+            if not (out / RUN_FILE).exists():
+                stack.enter_context(discarded_if_it_fails_at_once(out, agent))
+            join_run(out, agent, train=config.to_dict(), **({"steps": steps} if steps > agent.steps else {}))
         agent.peers.barrier()
         self.logger = Logger(
             agent, out, period=config.log_period, info_keys=config.info_keys, tensorboard=config.tensorboard
@@ -166,6 +174,8 @@ class _Loop:
             raise
         self.logger.write()
         self._save()
+        if self.reached_target and self.out and agent.peers.rank == 0:
+            join_run(self.out, agent, steps=agent.steps)  # so that `rl resume` takes it as finished
         if self.bar:
             self.bar.show(self.logger.latest)
         return stopped
@@ -209,12 +219,11 @@ class _Loop:
 
     def _evaluate(self, evaluator: Evaluator) -> None:
         reached = False
-        if self.agent.peers.rank == 0:
-            result = evaluator.evaluate()
+        if self.agent.peers.rank == 0 and (result := evaluator.evaluate()):
             self.logger.write(**result)
             if self.checkpointer:
                 self.checkpointer.save_if_best(result["eval_reward"])
-            reached = self.config.target_return is not None and result["eval_reward"] >= self.config.target_return
+            reached = self.config.target_reward is not None and result["eval_reward"] >= self.config.target_reward
         evaluator.evaluated_steps = self.agent.steps
         self.reached_target = self.agent.peers.any(reached)
 
@@ -226,11 +235,12 @@ class _Loop:
         agent, config = self.agent, self.config
         require(config.eval_period or env is None, "eval_env needs an eval_period")
         if env is None and agent.data.collector.is_live:
-            env = agent.env if config._needs_evaluation else None  # a game has only one
+            env = agent.env if config.asks_for_evaluation else None  # a game has only one
         elif env is None:
             env = agent.env.source
         require(
-            env is not None or not config._needs_evaluation, "video and target_return need evaluation: pass eval_env"
+            env is not None or not config.asks_for_evaluation,
+            "an environment object can't be copied for evaluation: pass eval_env",
         )
         if env is None or config.eval_period is None:
             return None
@@ -240,6 +250,6 @@ class _Loop:
             period=config.eval_period,
             episodes=config.eval_episodes,
             deterministic=config.eval_deterministic,
-            videos=out / "videos" if out and config.video else None,
+            video_folder=out / "videos" if out and config.video else None,
         )
         return stack.enter_context(contextlib.closing(evaluator))

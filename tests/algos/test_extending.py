@@ -6,13 +6,14 @@ import sys
 from functools import partial
 
 import gymnasium as gym
+import numpy as np
 import pytest
 import torch
 from gymnasium import spaces
 from torch import nn
 
 import rl
-from rl.algos import ppo
+from rl.algos import dqn, ppo
 from rl.algos.ddpg import DDPG
 from rl.algos.ppo import PPO, PPOConfig
 from rl.algos.td3 import TD3Config
@@ -97,13 +98,66 @@ def test_an_optimiser_notices_that_any_parameter_was_taken_from_it():
         Adam([*nn.Linear(1, 1).parameters(), *nn.Linear(1, 1).double().parameters()], 1e-3)
 
 
-def test_a_changed_copy_of_ppo_trains_saves_and_loads(tmp_path, monkeypatch):
-    path = tmp_path / "my_ppo.py"
-    path.write_text(inspect.getsource(ppo).replace("return mse_loss(value, target)", "return 0 * value.sum()"))
-    spec = importlib.util.spec_from_file_location("my_ppo", path)
-    copy = importlib.util.module_from_spec(spec)
-    monkeypatch.setitem(sys.modules, "my_ppo", copy)
-    spec.loader.exec_module(copy)
+@pytest.fixture
+def changed_copy(tmp_path, monkeypatch):
+    def make(module, old, new):
+        name = "my_" + module.__name__.rpartition(".")[2]
+        source = inspect.getsource(module)
+        assert old in source
+        (tmp_path / f"{name}.py").write_text(source.replace(old, new))
+        spec = importlib.util.spec_from_file_location(name, tmp_path / f"{name}.py")
+        monkeypatch.setitem(sys.modules, name, importlib.util.module_from_spec(spec))
+        spec.loader.exec_module(sys.modules[name])
+        return sys.modules[name]
+
+    return make
+
+
+def test_a_policy_of_your_own_is_not_loaded_as_the_built_in_one(changed_copy, tmp_path):
+    copy = changed_copy(dqn, "GreedyPolicy(architecture, config.dueling)", "GreedyPolicy(architecture, False)")
+    agent = copy.DQN("CartPole-v1", seed=0)
+    rl.save(agent, tmp_path / "saved")
+    with pytest.raises(UsageError, match="algo="):
+        rl.load_policy(tmp_path / "saved")
+    assert not rl.load_policy(tmp_path / "saved", algo=copy.DQN).dueling
+
+
+def test_generators_and_untrained_infinities_are_saved(tmp_path):
+    class Drawing(PPO):
+        def build(self, architecture):
+            super().build(architecture)
+            self.rng, self.dice = np.random.default_rng(), [torch.Generator()]
+            self.best = torch.tensor(-torch.inf)
+
+        def draw(self):
+            return self.rng.random(), torch.rand((), generator=self.dice[0]).item()
+
+    agent = Drawing("CartPole-v1", SMALL)
+    agent.draw()
+    rl.save(agent, tmp_path)
+    loaded = rl.load(tmp_path, algo=Drawing)
+    assert loaded.draw() == agent.draw() and loaded.best == -torch.inf
+
+
+def test_numbers_are_recorded_like_tensors():
+    agent = make_agent("ppo", "CartPole-v1")
+    agent.record(bonus=1)
+    agent.record(bonus=2.0)
+    assert agent.report()["bonus"] == 1.5
+
+
+def test_a_policy_and_an_agent_are_not_mistaken_for_each_other(tmp_path):
+    policy = make_agent("ppo", "CartPole-v1").policy
+    with pytest.raises(UsageError, match="save takes the agent"):
+        rl.save(policy, tmp_path)
+    with pytest.raises(UsageError, match="train takes an agent"):
+        rl.train(policy, 8)
+    with pytest.raises(UsageError, match="use predict"):
+        policy(torch.zeros(4))
+
+
+def test_a_changed_copy_of_ppo_trains_saves_and_loads(changed_copy, tmp_path):
+    copy = changed_copy(ppo, "return mse_loss(value, target)", "return 0 * value.sum()")
     with pytest.raises(UsageError, match=r"my_ppo\.PPOConfig, not a rl\.algos\.ppo\.PPOConfig"):
         copy.PPO("CartPole-v1", SMALL)
     agent = copy.PPO("CartPole-v1", copy.PPOConfig(**vars(SMALL)), seed=0)

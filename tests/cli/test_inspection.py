@@ -27,7 +27,7 @@ def test_eval_plays_the_stored_policy_with_its_preprocessing(command, agent):
     for folder in "run", "run/best", "run/checkpoints/0000000020":
         assert json.loads(command("eval", folder, *words, "--json").out) == expected
     assert command("eval", "run", *words).out.startswith(f"mean return {expected['mean_reward']:.2f} +/- ")
-    assert json.loads(command("eval", "run", *words, "--json", "--stochastic").out) != expected
+    assert json.loads(command("eval", "run", *words, "--json", "--no-deterministic").out) != expected
 
 
 def test_eval_on_an_environment_that_does_not_fit(mistake, agent):
@@ -70,9 +70,9 @@ def test_check_takes_the_preprocessing_flags_that_it_recommends(command, mistake
     words = "check", WALK, "--env-arg", "length=5000", "--steps", 30, "--seed", 1
     assert "--time-limit N" in command(*words).out
     assert "--time-limit N" not in command("check", "--time-limit", 5, *words[1:]).out
-    Path("my.toml").write_text("[env]\ngrey = true")
+    Path("my.toml").write_text("[env]\ngrayscale = true")
     assert "uint8 frames" in mistake(*words, "--config", "my.toml")
-    command(*words, "--config", "my.toml", "--no-grey")
+    command(*words, "--config", "my.toml", "--no-grayscale")
     assert "resize must be" in mistake(*words, "--resize", 8)
 
 

@@ -134,7 +134,7 @@ def test_a_bad_config_file_is_named(mistake, text, words):
         ("train ppo CartPole-v1 --out file", "is a file"),
         ("train ppo CartPole-v1 --out file/run", "can't write"),
         ("train ppo CartPole-v1 --seeds 1 1", "twice"),
-        ("train ppo CartPole-v1 --seeds 1 2 --target-return 9 --eval-period none", "need an eval_period"),
+        ("train ppo CartPole-v1 --seeds 1 2 --target-reward 9 --eval-period none", "need an eval_period"),
         ("train ddpg CartPole-v1 --seeds 1 2", "needs Box actions"),
         ("train sac Pendulum-v1 --buffer-size 1e13", "buffer_size"),
         ("resume nowhere", "no run.json"),
@@ -229,3 +229,25 @@ def test_the_installed_command_reports_a_mistake_without_a_traceback():
     program = Path(sys.executable).with_name("rl")
     done = subprocess.run([program, "train", "ppo", "Nope-v0"], capture_output=True, text=True)
     assert (done.returncode, done.stdout, done.stderr.count("\n")) == (2, "", 1)
+
+
+def test_a_run_that_fails_before_its_first_step_leaves_its_folder_free(command):
+    words = "train", "dqn", "Taxi", "--steps", 4, "--learning-starts", 2, "--hidden", 4, "--out", "run"
+    assert "masks" in command(*words, status=2).err
+    assert "4 steps" in command(*words, "--no-use-action-masks", "--time-limit", 3).out
+
+
+def test_resume_leaves_a_finished_run_as_it_is(command):
+    command(*CARTPOLE, *TINY_PPO, "--steps", 32, "--out", "run")
+    command("resume", "run", "--steps", 8)
+    assert run_file()["steps"] == 32
+
+    command(*CARTPOLE, *TINY_PPO, "--steps", 64, "--eval-period", 16, "--target-reward", 1, "--out", "reached")
+    assert "already taken 16 steps" in command("resume", "reached").err
+    assert checkpoint_steps("reached")[-1] == 16
+
+
+def test_help_and_hints_speak_of_the_settings_that_apply(command, mistake):
+    assert "--target-entropy-share" in command("train", "sac", "FrozenLake-v1", "--help").out
+    assert "did you mean '--rollout-length'" in mistake(*CARTPOLE, "--n-steps", 8)
+    assert "leave out .py" in mistake("train", "ppo", "grid.py:Grid")

@@ -128,9 +128,9 @@ def test_a_half_written_row_stays_out_after_the_file_is_saved_again(tmp_path, bo
     assert read_episodes(tmp_path).rewards.tolist() == [1, 3]
 
 
-def test_two_monitors_on_one_file_lose_no_episode_silently(tmp_path):
-    first, second = Monitor(ThreeSteps(), tmp_path), Monitor(ThreeSteps(), tmp_path)
-    with first, second, pytest.warns(UserWarning, match="a file of its own"):
+def test_a_log_that_another_writer_replaces_loses_no_episode_silently(tmp_path):
+    with Monitor(ThreeSteps(), tmp_path) as first, pytest.warns(UserWarning, match="a file of its own"):
+        EpisodeLog(tmp_path).close()  # as a Monitor in another process would
         play(first, 3)
 
 
@@ -176,3 +176,13 @@ def test_any_body_is_read_or_refused(tmp_path_factory, body):
         assert f"{path}, line" in str(error)
     else:
         assert len(episodes) == len(episodes.times) and (episodes.lengths >= 0).all()
+
+
+def test_two_monitors_never_share_a_file(tmp_path):
+    with Monitor(ThreeSteps(), tmp_path) as env:
+        with pytest.raises(UsageError, match="another Monitor"):
+            Monitor(ThreeSteps(), tmp_path / "monitor.csv")
+        play(env, 3)
+    with Monitor(ThreeSteps(), tmp_path) as env:
+        play(env, 3)
+    assert len(read_episodes(tmp_path)) == 2

@@ -28,9 +28,9 @@ def pong():
         ({"resize": (8, 12)}, (8, 12, 3)),
         ({"resize": (8, 12), "args": {"channels": 1}}, (8, 12, 1)),
         ({"resize": (8, 12), "args": {"channels": 0}}, (8, 12)),
-        ({"grey": True}, (20, 30)),
+        ({"grayscale": True}, (20, 30)),
         ({"frame_stack": 1}, (20, 30, 3)),
-        ({"resize": (8, 12), "grey": True, "frame_stack": 4}, (4, 8, 12)),
+        ({"resize": (8, 12), "grayscale": True, "frame_stack": 4}, (4, 8, 12)),
     ],
 )
 def test_frames(settings, shape):
@@ -106,7 +106,7 @@ def test_names():
         ({"id": COUNTER, "rescale_actions": True}, "needs a bounded Box"),
         ({"id": COUNTER, "resize": (8, 8)}, "need single uint8 frames"),
         ({"id": COUNTER, "frame_stack": 0}, "frame_stack must be"),
-        ({"id": CAMERA, "args": {"channels": 1}, "grey": True}, "grey needs RGB"),
+        ({"id": CAMERA, "args": {"channels": 1}, "grayscale": True}, "grayscale needs RGB"),
     ],
 )
 def test_bad_recipes(settings, message):

@@ -12,7 +12,7 @@ from torch.nn import functional
 from rl.nn import Adam, linear
 from rl.nn.encoders import ImageEncoder, image_axes
 from rl.nn.mlp import MLP
-from rl.nn.optimizer import Target, frozen
+from rl.nn.optimizer import Target
 
 
 @pytest.fixture(autouse=True)
@@ -140,6 +140,6 @@ def test_a_target_follows_by_tau_and_freezing_is_undone():
     network.weight.data.fill_(8)
     target.update(0.25)
     assert target.network.weight.item() == 2
-    with frozen(optimizer):
+    with optimizer.frozen():
         assert not network(torch.ones(1)).requires_grad
     assert network(torch.ones(1)).requires_grad

@@ -108,7 +108,7 @@ def test_a_crash_of_the_learner_surfaces_in_the_caller(algo):
 def test_a_toy_task_is_learned(algo):
     agent = tiny(algo, Walk, lr=0.02, gamma=0, seed=1)
     assert rl.rl_evaluate(Walk, agent.policy, 5, seed=0)["mean_reward"] < 7
-    last = train(agent, 50_000, "run", background=True, eval_period=200, target_return=7, checkpoint_period=200)
+    last = train(agent, 50_000, "run", background=True, eval_period=200, target_reward=7, checkpoint_period=200)
     assert last["eval_reward"] == 7
 
 

@@ -117,7 +117,7 @@ def test_the_ranks_update_is_one_processs_on_the_joined_batch(algo):
 def stop_early():
     settings = {"norm_obs": True, "norm_rewards": True, "epochs": 20, "lr": 0.02, "target_kl": 0.01, "gamma": 0.1}
     agent = tiny(env=Walk, distributed=True, **settings)
-    train(agent, 20_000, "run", eval_period=64, target_return=7)
+    train(agent, 20_000, "run", eval_period=64, target_reward=7)
     return {"steps": agent.steps, "returns": agent.data.return_norm.state_dict(), **learned(agent)}
 
 

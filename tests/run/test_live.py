@@ -37,7 +37,7 @@ def test_nothing_is_logged_saved_or_evaluated_in_mid_episode(monkeypatch, algo, 
             return original(self, **extra)
 
         monkeypatch.setattr(part, name, watched)
-    options = {"log_period": 3, "checkpoint_period": 10, "eval_period": 15, "eval_episodes": 1, "target_return": 99}
+    options = {"log_period": 3, "checkpoint_period": 10, "eval_period": 15, "eval_episodes": 1, "target_reward": 99}
     last = train(agent, 40, "run", background=background, **options)
     assert agent.steps == 42 and [length for _, length in episode_log("run")] == [7] * 6
     assert min(calls.count(name) for name in ("write", "save", "evaluate")) >= 2

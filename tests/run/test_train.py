@@ -10,10 +10,10 @@ import pytest
 import torch
 
 import rl
-from rl.envs import read_episodes
+from rl.envs import EnvRecipe, read_episodes
 from rl.errors import UsageError
 from rl.run import Checkpointer, Evaluator, Logger, ProgressBar, progress
-from tests.run.support import Hooked, Walk, checkpoint_steps, episode_log, metric_rows, same_weights, tiny, train
+from tests.run.support import WALK, Hooked, Walk, checkpoint_steps, episode_log, metric_rows, same_weights, tiny, train
 
 PHASES = "environment", "acting", "updating", "logging"
 
@@ -105,9 +105,9 @@ def test_each_evaluation_records_a_video():
     assert len(list(imageio.imiter("run/videos/0000000016.mp4", plugin="FFMPEG"))) == 8
 
 
-def test_training_stops_at_the_target_return():
+def test_training_stops_at_the_target_reward():
     agent = tiny(env=Walk, lr=0.02, gamma=0, seed=1, rollout_length=32)
-    assert train(agent, 5000, "run", eval_period=32, target_return=7)["eval_reward"] == 7
+    assert train(agent, 5000, "run", eval_period=32, target_reward=7)["eval_reward"] == 7
     assert checkpoint_steps("run")[-1] == agent.steps < 5000
     assert all(float(row["eval_reward"]) < 7 for row in metric_rows("run")[:-1])
 
@@ -116,8 +116,9 @@ def test_training_stops_at_the_target_return():
     ("options", "words"),
     [
         ({"eval_perod": 1}, "did you mean 'eval_period'"),
-        ({"target_return": 1}, "need an eval_period"),
-        ({"target_return": 1, "eval_period": 8}, "pass eval_env"),
+        ({"target_reward": 1}, "need an eval_period"),
+        ({"target_reward": 1, "eval_period": 25_000}, "pass eval_env"),
+        ({"eval_period": 8}, "pass eval_env"),
         ({"eval_env": "CartPole-v1", "eval_period": 8}, "must be the same"),
         ({"eval_env": Walk, "eval_period": 8, "video": True}, "render_mode"),
     ],
@@ -246,3 +247,24 @@ def test_a_preset_is_found_however_the_id_is_spelt():
     tuned = rl.preset("ppo", "CartPole-v1")
     assert tuned == rl.preset("PPO", "CartPole") == rl.preset("ppo", "gymnasium:CartPole-v1")
     assert tuned != rl.preset("ppo", "Other-v1") == type(tuned)()
+
+
+def test_going_on_in_a_run_keeps_its_options():
+    train(tiny(), 32, "run", checkpoint_period=8, keep_checkpoints=10)
+    train(rl.load("run"), 48, "run")
+    assert checkpoint_steps("run") == [0, 8, 16, 24, 32, 40, 48]
+    train(rl.load("run"), 56, "run", keep_checkpoints=2)
+    assert checkpoint_steps("run") == [48, 56]
+    with pytest.warns(UserWarning, match="already taken 56"):
+        train(rl.load("run"), 8, "run")
+
+
+def test_an_endless_evaluation_is_left_out(monkeypatch):
+    monkeypatch.setattr("rl.eval.evaluate.ENDLESS_STEPS", 20)
+    with pytest.warns(UserWarning, match="left out.*time_limit"):
+        last = train(tiny(env=lambda: Walk(length=None)), 16, "run", eval_period=8)
+    assert last["steps"] == 16 and "eval_reward" not in last and checkpoint_steps("run")[-1] == 16
+    limited = tiny(env=EnvRecipe(WALK, args={"length": None}, time_limit=30))
+    assert train(limited, 8, eval_period=8)["eval_length"] == 30
+    with pytest.warns(UserWarning, match="may never end"):
+        assert rl.rl_evaluate(Walk(length=25), limited.policy, 1)["mean_length"] == 25
