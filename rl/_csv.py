@@ -135,6 +135,11 @@ class Table:
         return line, delimiter, len(candidates) > 1
 
 
+def back_up(path: Path) -> None:
+    names = (Path(f"{path}.bak{number or ''}") for number in itertools.count())
+    shutil.copyfile(path, next(name for name in names if not name.exists()))
+
+
 class CsvLog:
     """A CSV file that grows by rows, and by columns when a row has a new key.
 
@@ -203,8 +208,7 @@ class CsvLog:
                 file.flush()
                 os.fsync(file.fileno())
             if table and table.columns and (table.resaved or (table.ends_mid_line and rows != keep)):
-                names = (Path(f"{self.path}.bak{number or ''}") for number in itertools.count())
-                shutil.copyfile(self.path, next(name for name in names if not name.exists()))
+                back_up(self.path)
             draft.replace(self.path)
         except (PermissionError, NotADirectoryError, FileExistsError) as error:
             raise UsageError(

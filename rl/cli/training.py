@@ -22,7 +22,6 @@ from rl.cli import arguments
 from rl.cli.inspection import summary
 from rl.envs.ensure import ensure_vec_env
 from rl.envs.recipe import EnvRecipe
-from rl.errors import UsageError
 from rl.eval.evaluate import evaluate_unless_endless
 from rl.run import launch
 from rl.run.algorithms import ALGORITHMS, AnyAgent, algorithm, preset, preset_steps
@@ -188,7 +187,7 @@ def _resume_command(agent: AnyAgent, out: Path) -> str:
 
 def _algorithm_of(args: argparse.Namespace) -> type[AnyAgent]:
     """`sac` means discrete SAC where the actions are Discrete."""
-    if (algo := algorithm(args.algo)) is not SAC or not args.env:
+    if (algo := algorithm(args.algo)) is not SAC:
         return algo
     recipe = arguments.recipe_of(args, {"args": read_config(args.config, None).env.get("args", {})})
     with contextlib.closing(ensure_vec_env(recipe)) as env:
@@ -215,10 +214,9 @@ def _resume_side_by_side(folders: Sequence[Path], flags: Sequence[str]) -> int:
 def _print_help(args: argparse.Namespace) -> int:
     args.parser.print_help()
     if args.algo:
-        name = args.algo
-        with contextlib.suppress(UsageError):  # help is wanted most where the environment can't be made yet
-            name = _algorithm_of(args).name
-        print(arguments.settings_help(f"settings of {name}", preset(name, args.env or "")))
+        config = preset(args.algo, args.env or "")
+        other = " (on Discrete actions, those of discrete-sac apply)" * isinstance(config, SAC.config_class)
+        print(arguments.settings_help(f"settings of {args.algo}{other}", config))
     print(arguments.settings_help("preprocessing", EnvRecipe(id=""), arguments.WRAPPER_SETTINGS))
     print(arguments.settings_help("logs, evaluation and checkpoints", TrainConfig()))
     return 0

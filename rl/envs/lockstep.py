@@ -89,6 +89,7 @@ class GymnasiumVecEnv(LockstepVecEnv):
             self._has(env, "compute_reward"),
             # Only in next-step mode can a lane sit out a step.
             AutoresetMode.NEXT_STEP if is_next_step else AutoresetMode.SAME_STEP,
+            has_time_limit=self._has(env, "_max_episode_steps"),
         )
         super().__init__(env, traits, owned=owned)
         # Native environments ignore a reset mask, and vector wrappers may refuse one.
@@ -186,7 +187,14 @@ class SB3StyleVecEnv(LockstepVecEnv):
         render_mode = getattr(env, "render_mode", "rgb_array" if hasattr(env, "get_images") else None)
         metadata = dict(getattr(env, "metadata", {}))
         traits = Traits(
-            spaces[0], spaces[1], metadata, render_mode, None, self._has("compute_reward"), AutoresetMode.SAME_STEP
+            spaces[0],
+            spaces[1],
+            metadata,
+            render_mode,
+            None,
+            self._has("compute_reward"),
+            AutoresetMode.SAME_STEP,
+            has_time_limit=self._has("_max_episode_steps"),
         )
         super().__init__(env, traits, owned=owned)
         self._has_masks = self._has("action_masks")

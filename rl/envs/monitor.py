@@ -14,7 +14,7 @@ import gymnasium
 import numpy as np
 from numpy.typing import NDArray
 
-from rl._csv import CsvLog, Table
+from rl._csv import CsvLog, Table, back_up
 from rl._support import require
 from rl._text import PathLike
 from rl.errors import UsageError
@@ -50,6 +50,8 @@ class EpisodeLog:
                 header |= _header(table)
                 if keep is None and _ends_half_written(rows, table.columns.index("t")):
                     keep = len(rows) - 1
+                    if not table.resaved:  # else the log keeps a copy anyway
+                        back_up(self.path)
         # A separator inside a string would start a new cell, perhaps a formula, in a spreadsheet.
         comment = re.sub(r";|,(?! )", lambda match: f"\\u{ord(match[0]):04x}", json.dumps(header))
         self._log = CsvLog(self.path, columns=(*_COLUMNS, *self._info_keys), comment=comment, keep=keep)

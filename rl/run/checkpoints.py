@@ -38,9 +38,7 @@ def save(agent: AnyAgent, path: PathLike, *, save_buffer: bool = True) -> None:
 def save_as(agent: AnyAgent, path: PathLike, buffer: bool, peers: Peers, **notes: Any) -> None:
     state = agent.state_dict()
     for name, part in state.items():
-        own = getattr(agent, name, None)
-        is_trained = hasattr(own, "state_dict") or getattr(own, "requires_grad", False)
-        if is_trained and name != "data" and not _is_finite(part):
+        if name != "data" and _is_trained(getattr(agent, name, None)) and not _is_finite(part):
             raise DivergenceError(f"the agent's {name} is no longer finite, so it is not saved: lower lr")
     if not buffer:
         state["data"].pop("replay", None)
@@ -180,6 +178,13 @@ class Checkpointer:
                 if find_checkpoint(best, only="policy").manifest.get("score", -math.inf) > score:
                     return
             save_as(self._agent, best, False, ALONE, score=score)
+
+
+def _is_trained(part: Any) -> bool:
+    """A user's plain tensor, such as a best score so far, may be infinite on purpose."""
+    if isinstance(part, dict | list | tuple):
+        return any(map(_is_trained, part.values() if isinstance(part, dict) else part))
+    return hasattr(part, "state_dict") or getattr(part, "requires_grad", False)
 
 
 def _is_finite(part: Any) -> bool:

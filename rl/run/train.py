@@ -79,14 +79,17 @@ def train(
     """Collect and update until `agent.steps >= steps`, and return the last row of metrics.
 
     `out` is the run's folder; without one, nothing is written. An agent loaded from a run goes on in it, with
-    the options of that run unless they are given again. `rl train --help` lists the `options` last.
+    that run's `keep_checkpoints` unless it is given again. `rl train --help` lists the `options` last.
     Evaluation is on `eval_env`, or on new copies of the agent's environment if that came from an id or a factory
     and is not live; otherwise there is none.
     Ctrl-C and SIGTERM save a checkpoint, then raise KeyboardInterrupt and SystemExit.
     """
     require(isinstance(agent, Agent), f"train takes an agent, such as PPO(env), not {type(agent).__name__}")
     folder, steps = None if out is None else Path(out), checked("steps", steps, Count)
-    config = TrainConfig.from_dict((own_run(folder, agent).get("train", {}) if folder else {}) | options)
+    earlier = own_run(folder, agent).get("train", {}) if folder else {}
+    if "keep_checkpoints" in earlier:  # the default would delete what the run was told to keep
+        options.setdefault("keep_checkpoints", earlier["keep_checkpoints"])
+    config = TrainConfig.from_dict(options)
     if agent.steps >= steps and agent.peers.rank == 0:
         warnings.warn(f"the agent has already taken {agent.steps:,} steps: give a larger total", stacklevel=2)
     with contextlib.ExitStack() as stack:

@@ -18,7 +18,7 @@ from rl.algos.ddpg import DDPG
 from rl.algos.ppo import PPO, PPOConfig
 from rl.algos.td3 import TD3Config
 from rl.envs import ensure_vec_env
-from rl.errors import UsageError
+from rl.errors import DivergenceError, UsageError
 from rl.nn import Adam, Networks
 from rl.run.algorithms import ALGORITHMS
 from tests.algos.test_contract import VECTOR, env_for, observations, same_weights
@@ -137,6 +137,10 @@ def test_generators_and_untrained_infinities_are_saved(tmp_path):
     rl.save(agent, tmp_path)
     loaded = rl.load(tmp_path, algo=Drawing)
     assert loaded.draw() == agent.draw() and loaded.best == -torch.inf
+    agent.ensemble = [nn.Linear(1, 1)]
+    nn.init.constant_(agent.ensemble[0].weight, torch.nan)
+    with pytest.raises(DivergenceError, match="ensemble"):
+        rl.save(agent, tmp_path)
 
 
 def test_numbers_are_recorded_like_tensors():

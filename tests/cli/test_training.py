@@ -248,6 +248,6 @@ def test_resume_leaves_a_finished_run_as_it_is(command):
 
 
 def test_help_and_hints_speak_of_the_settings_that_apply(command, mistake):
-    assert "--target-entropy-share" in command("train", "sac", "FrozenLake-v1", "--help").out
+    assert "those of discrete-sac apply" in command("train", "sac", "FrozenLake-v1", "--help").out
     assert "did you mean '--rollout-length'" in mistake(*CARTPOLE, "--n-steps", 8)
     assert "leave out .py" in mistake("train", "ppo", "grid.py:Grid")

@@ -126,6 +126,7 @@ def test_a_half_written_row_stays_out_after_the_file_is_saved_again(tmp_path, bo
     with Monitor(ThreeSteps(), tmp_path) as env:
         play(env, 3)
     assert read_episodes(tmp_path).rewards.tolist() == [1, 3]
+    assert [path.read_bytes() for path in tmp_path.glob("*.bak*")] == [(HEAD + body).encode()]
 
 
 def test_a_log_that_another_writer_replaces_loses_no_episode_silently(tmp_path):

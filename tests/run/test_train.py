@@ -1,3 +1,4 @@
+import contextlib
 import json
 import os
 import signal
@@ -5,6 +6,7 @@ import time
 import warnings
 from pathlib import Path
 
+import gymnasium as gym
 import imageio.v3 as imageio
 import pytest
 import torch
@@ -249,9 +251,9 @@ def test_a_preset_is_found_however_the_id_is_spelt():
     assert tuned != rl.preset("ppo", "Other-v1") == type(tuned)()
 
 
-def test_going_on_in_a_run_keeps_its_options():
+def test_going_on_in_a_run_deletes_no_checkpoint_that_it_kept():
     train(tiny(), 32, "run", checkpoint_period=8, keep_checkpoints=10)
-    train(rl.load("run"), 48, "run")
+    train(rl.load("run"), 48, "run", checkpoint_period=8)
     assert checkpoint_steps("run") == [0, 8, 16, 24, 32, 40, 48]
     train(rl.load("run"), 56, "run", keep_checkpoints=2)
     assert checkpoint_steps("run") == [48, 56]
@@ -266,5 +268,7 @@ def test_an_endless_evaluation_is_left_out(monkeypatch):
     assert last["steps"] == 16 and "eval_reward" not in last and checkpoint_steps("run")[-1] == 16
     limited = tiny(env=EnvRecipe(WALK, args={"length": None}, time_limit=30))
     assert train(limited, 8, eval_period=8)["eval_length"] == 30
+    with contextlib.closing(gym.vector.AsyncVectorEnv([limited.env.source])) as lockstep:
+        assert train(limited, 16, eval_env=lockstep, eval_period=8)["eval_length"] == 30
     with pytest.warns(UserWarning, match="may never end"):
         assert rl.rl_evaluate(Walk(length=25), limited.policy, 1)["mean_length"] == 25
