@@ -95,6 +95,8 @@ class RolloutDataManager(DataManager):
 
     def _experience(self) -> Iterator[RolloutStorage | None]:
         storage = RolloutStorage(self.nenv, self.rollout_length, self.device)
+        if self.collector.holds_env:
+            storage._continues = list(self.collector.running)
         if self.rollout_length is None:
             episodes_left = self.episodes_per_update * self.nenv
             for step in self.collector.whole_episodes(self.episodes_per_update):
@@ -168,7 +170,7 @@ class RolloutDataManager(DataManager):
         batch, returns = self.storage.batch, []
         steps = zip(batch["reward"].tolist(), (batch["terminated"] | batch["truncated"]).tolist(), strict=True)
         for lane, length in enumerate(self.storage.lengths):
-            total = self._returns[lane]
+            total = self._returns[lane] if self.storage._continues[lane] else 0.0
             for _, (reward, ended) in zip(range(length), steps, strict=False):
                 returns.append(total := self.gamma * total + reward)
                 total *= not ended

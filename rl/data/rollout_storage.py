@@ -41,6 +41,7 @@ class RolloutStorage:
         self.device = resolve_device(device)
         self.lengths = [0] * self.num_envs
         """How many steps each environment has stored."""
+        self._continues = [False] * self.num_envs  # whether a lane's first step is in an episode begun earlier
         self._arrays: Batch = {}
         self._row_bytes = 1
         self._capacity = self.num_steps or FIRST_CAPACITY

@@ -130,6 +130,17 @@ def test_normalised_rewards_leave_the_reported_return_raw():
     assert manager.storage.batch["value_target"][-1].item() == pytest.approx(100 / np.std([100, 200, 300]), rel=1e-3)
 
 
+@pytest.mark.parametrize(("evaluated", "returns"), [(False, [1, 2, 3, 4]), (True, [1, 2, 1, 2])])
+def test_the_return_that_scales_rewards_starts_anew_after_an_evaluation(evaluated, returns):
+    env = Counter(9)
+    manager = RolloutDataManager(env, zero_act_fn, "cpu", rollout_length=2, gamma=1, norm_rewards=True)
+    manager.rollout()
+    if evaluated:
+        rl_evaluate(env, zero_actor, 1)
+    manager.rollout()
+    assert float(manager.return_norm.std) == pytest.approx(np.std(returns), rel=1e-3)
+
+
 def test_episode_info_defines_the_episode():
     def info(self):
         return {"episode_info": {"reward": 70, "length": 6, "done": self.resets == 3 and self.count == 2}}
