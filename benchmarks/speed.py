@@ -2,11 +2,13 @@
 
     python -m benchmarks.speed [throughput] [solve]
 
-Each library first gets a short trial at every thread count, and then runs at its best one.
+Each library runs every round at every thread count, and is reported at the count with its best median: on a shared
+host, one short trial often picks the wrong count.
 """
 
 import argparse
 import functools
+import itertools
 import json
 import os
 import resource
@@ -29,7 +31,6 @@ class Work:
     settings: dict
     warm_up: int  # steps before the clock starts, in which SBX compiles
     steps: int
-    trial_steps: int
     libraries: tuple = ("ours", "stable_baselines3", "sbx")
 
 
@@ -47,11 +48,11 @@ PENDULUM = {"learning_starts": 200, "lr": 2e-3, "tau": 0.05, "gamma": 0.98}
 IMAGES = {"num_envs": 8, "rollout_length": 128, "batch_size": 256, "epochs": 4, "hidden": [], "gamma": 0.5}
 
 WORK = {
-    "PPO CartPole, 1 env": Work("ppo", "CartPole-v1", {}, 2048, 14_336, 2048),
-    "PPO CartPole, 8 envs": Work("ppo", "CartPole-v1", CARTPOLE_ZOO, 512, 20_480, 2048),
-    "SAC Pendulum": Work("sac", "Pendulum-v1", PENDULUM | {"temperature": 0.2}, 220, 2400, 80),
-    "DDPG Pendulum": Work("ddpg", "Pendulum-v1", PENDULUM, 220, 2400, 120),
-    "PPO on images": Work("ppo", "dot", IMAGES, 1024, 2048, 1024, ("ours", "stable_baselines3")),
+    "PPO CartPole, 1 env": Work("ppo", "CartPole-v1", {}, 2048, 14_336),
+    "PPO CartPole, 8 envs": Work("ppo", "CartPole-v1", CARTPOLE_ZOO, 512, 20_480),
+    "SAC Pendulum": Work("sac", "Pendulum-v1", PENDULUM | {"temperature": 0.2}, 220, 2400),
+    "DDPG Pendulum": Work("ddpg", "Pendulum-v1", PENDULUM, 220, 2400),
+    "PPO on images": Work("ppo", "dot", IMAGES, 1024, 2048, ("ours", "stable_baselines3")),
 }
 
 
@@ -99,21 +100,20 @@ def timed(contender, steps):
 
 
 def measure_throughput(name, library, threads, seed):
-    """With no `seed`, a short trial."""
     if library == "sbx":  # XLA sizes its thread pool by the cores that it may use
         os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[:threads])
     from benchmarks.contenders import mean_return
 
     work = WORK[name]
-    contender = make_contender(library, work.algo, work.env, work.settings, seed or 0, threads)
+    contender = make_contender(library, work.algo, work.env, work.settings, seed, threads)
     contender.train_until(work.warm_up)
     before = contender.steps
-    seconds = timed(contender, before + (work.trial_steps if seed is None else work.steps))
-    result = {
+    seconds = timed(contender, before + work.steps)
+    return {
         "rate": (contender.steps - before) / seconds,
         "mb": resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1e3,
+        "return": mean_return(contender, env_factory(work.env)),
     }
-    return result if seed is None else result | {"return": mean_return(contender, env_factory(work.env))}
 
 
 def measure_solving(name, entry, seed, threads):
@@ -140,6 +140,10 @@ def in_fresh_process(function, *arguments):
     return json.loads(finished.stdout.splitlines()[-1])
 
 
+def fastest_count(runs_by_count):
+    return max(runs_by_count, key=lambda count: statistics.median(run["rate"] for run in runs_by_count[count]))
+
+
 def throughput(only):
     results = {}
     counts = [count for count in (1, 2, 4, 8, 16) if count <= len(os.sched_getaffinity(0))]
@@ -151,20 +155,12 @@ def throughput(only):
     for name, work in WORK.items():
         if only not in name:
             continue
-        threads = {
-            library: max(
-                counts, key=lambda count: in_fresh_process(measure_throughput, name, library, count, None)["rate"]
-            )
-            for library in work.libraries
-        }
-        rounds = [
-            {
-                library: in_fresh_process(measure_throughput, name, library, threads[library], seed)
-                for library in threads
-            }
-            for seed in range(ROUNDS)
-        ]
-        results[name] = {"threads": threads, "rounds": rounds}
+        runs = {library: {count: [] for count in counts} for library in work.libraries}
+        for seed, count, library in itertools.product(range(ROUNDS), counts, runs):
+            runs[library][count].append(in_fresh_process(measure_throughput, name, library, count, seed))
+        threads = {library: fastest_count(by_count) for library, by_count in runs.items()}
+        rounds = [{library: runs[library][threads[library]][seed] for library in runs} for seed in range(ROUNDS)]
+        results[name] = {"threads": threads, "runs": runs}
         for library in threads:
             rate, mb, score = (
                 statistics.median(one[library][key] for one in rounds) for key in ("rate", "mb", "return")
@@ -179,14 +175,14 @@ def throughput(only):
 
 
 def solve(only):
-    """Networks of 64 units run on one thread. SB3's SAC of 256 gets the count that won its throughput trial."""
-    results, trials = {}, json.loads((RESULTS / "speed_throughput.json").read_text())
+    """Networks of 64 units run on one thread. SB3's SAC of 256 gets its best count from the throughput table."""
+    results, measured = {}, json.loads((RESULTS / "speed_throughput.json").read_text())
     print("| Goal | Entry | Median seconds | Median steps | Ours is sooner by |\n" + "|---" * 5 + "|")
     for name in (name for name in GOALS if only in name):
         results[name] = runs = {"ours": [], "zoo": [], "sb3 with our preset": []}
         for seed in SOLVE_SEEDS:
             for entry, found in runs.items():
-                threads = trials[name]["threads"]["stable_baselines3"] if entry == "zoo" and name in trials else 1
+                threads = measured[name]["threads"]["stable_baselines3"] if entry == "zoo" and name in measured else 1
                 found.append(in_fresh_process(measure_solving, name, entry, seed, threads))
         seconds = {entry: statistics.median(run["seconds"] for run in found) for entry, found in runs.items()}
         for entry, found in runs.items():
