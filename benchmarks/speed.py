@@ -159,13 +159,12 @@ def throughput(only):
         for seed, count, library in itertools.product(range(ROUNDS), counts, runs):
             runs[library][count].append(in_fresh_process(measure_throughput, name, library, count, seed))
         threads = {library: fastest_count(by_count) for library, by_count in runs.items()}
-        rounds = [{library: runs[library][threads[library]][seed] for library in runs} for seed in range(ROUNDS)]
+        best = {library: runs[library][count] for library, count in threads.items()}
         results[name] = {"threads": threads, "runs": runs}
-        for library in threads:
-            rate, mb, score = (
-                statistics.median(one[library][key] for one in rounds) for key in ("rate", "mb", "return")
-            )
-            low, ratio, high = sorted(one["ours"]["rate"] / one[library]["rate"] for one in rounds)
+        for library, rounds in best.items():
+            rate, mb, score = (statistics.median(run[key] for run in rounds) for key in ("rate", "mb", "return"))
+            pairs = zip(best["ours"], rounds, strict=True)
+            low, ratio, high = sorted(ours["rate"] / theirs["rate"] for ours, theirs in pairs)
             shown = "" if library == "ours" else f"{ratio:.2f} ({low:.2f} to {high:.2f})"
             print(
                 f"| {name} | {library} | {threads[library]} | {rate:,.0f} | {shown} | {mb:.0f} | {score:.0f} |",
