@@ -4,7 +4,7 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from rl._settings import LinearSchedule
+    from rl.common.settings import LinearSchedule
     from rl.eval import rl_evaluate, rl_record
     from rl.run.algorithms import preset
     from rl.run.checkpoints import load, load_policy, save
@@ -14,7 +14,7 @@ __version__ = "0.1.0"
 __all__ = ["LinearSchedule", "load", "load_policy", "preset", "rl_evaluate", "rl_record", "save", "train"]
 
 _HOMES = {
-    "LinearSchedule": "rl._settings",
+    "LinearSchedule": "rl.common.settings",
     **dict.fromkeys(["rl_evaluate", "rl_record"], "rl.eval"),
     **dict.fromkeys(["load", "load_policy", "save"], "rl.run.checkpoints"),
     "preset": "rl.run.algorithms",

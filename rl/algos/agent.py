@@ -5,19 +5,19 @@ import math
 from collections import defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass
-from typing import Any, ClassVar, Generic, TypeVar
+from typing import Any, ClassVar, Generic, TypeVar, cast
 
 import numpy as np
 import torch
 from gymnasium import spaces
 from torch import Tensor, nn
 
-from rl._machine import Device, resolve_device
-from rl._settings import Count, Fraction, Natural, Positive, Schedule, checked
-from rl._spaces import Space, require_action_space, space_tree
-from rl._support import require
-from rl.algos.checks import check_config, check_networks
+from rl.algos.checks import check_config, check_networks, require_same_spaces
 from rl.algos.state import is_state, restored, state_of
+from rl.common.machine import Device, resolve_device
+from rl.common.settings import Count, Fraction, Natural, Positive, Schedule, checked
+from rl.common.spaces import Space, require_action_space, space_tree
+from rl.common.validation import require
 from rl.data.episodes import Episode
 from rl.data.manager import DataManager
 from rl.envs.ensure import EnvLike, ensure_vec_env, is_source
@@ -46,6 +46,9 @@ class AgentConfig(NetworkConfig):
     """When updating between episodes: how many each environment plays first."""
     use_action_masks: bool = True
     """Obey the environment's action masks. An algorithm that can't refuses such an environment unless this is off."""
+
+    # Not a setting here. An algorithm that learns from minibatches declares it as one.
+    batch_size = cast(int | None, None)
 
 
 ConfigT = TypeVar("ConfigT", bound=AgentConfig)
@@ -150,6 +153,10 @@ class Agent(Generic[ConfigT, PolicyT]):
         """The policy that collects: `policy` itself, or its copy while learning runs in the background."""
         return self._acting_policy or self.policy
 
+    @acting_policy.setter
+    def acting_policy(self, policy: PolicyT) -> None:
+        self._acting_policy = None if policy is self.policy else policy
+
     def current(self, setting: float | Schedule) -> float:
         """The value now of a setting that may be a schedule."""
         return setting(self.steps) if callable(setting) else setting
@@ -189,10 +196,10 @@ class Agent(Generic[ConfigT, PolicyT]):
         new = ensure_vec_env(env, num_envs=self.env.num_envs if is_source(env) else None, workers=workers)
         before = dict(vars(self))
         try:
-            self._require_same_spaces(new.single_observation_space, new.single_action_space)
+            require_same_spaces(self.policy, new.single_observation_space, new.single_action_space)
             self.env = new
             data = self.make_data(self._data_seed + self.data.steps + 1)
-            data._take_over(self.data, keep_buffer)
+            data.continue_from(self.data, keep_buffer)
         except BaseException:
             vars(self).update(before)  # `make_data` may have replaced more, such as the exploration noise
             if new is not env:
@@ -239,15 +246,6 @@ class Agent(Generic[ConfigT, PolicyT]):
             isinstance(action_space, cls.action_spaces),
             f"{cls.__name__} needs {' or '.join(kind.__name__ for kind in cls.action_spaces)} actions, "
             f"but the environment's are {action_space}: use {others}",
-        )
-
-    def _require_same_spaces(self, observation_space: Space, action_space: Space) -> None:
-        """Refuse spaces other than the policy's."""
-        require(
-            space_tree(observation_space) == space_tree(self.policy.observation_space)
-            and action_space == self.policy.action_space,
-            f"the agent has the spaces {self.policy.observation_space} and {self.policy.action_space}, "
-            f"but this environment has {observation_space} and {action_space}: they must be the same",
         )
 
 

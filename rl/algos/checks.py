@@ -7,12 +7,14 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from rl._settings import Settings
-from rl._support import require
+from rl.common.settings import Settings
+from rl.common.spaces import Space, space_tree
+from rl.common.validation import require
 from rl.nn.architecture import Tower
 from rl.nn.encoders import has_image
 from rl.nn.mlp import MLP
 from rl.nn.optimizer import Adam
+from rl.nn.policies import Policy
 
 
 def only_with(config: Settings, is_met: object, condition: str, *settings: str) -> None:
@@ -31,6 +33,14 @@ def check_config(algo: str, kind: type[Settings], config: Any) -> None:
     unknown = sorted(given.__dataclass_fields__.keys() - kind.__dataclass_fields__.keys())
     require(
         not unknown, f"{algo} doesn't know {', '.join(unknown)}: use a class whose config_class is {given.__name__}"
+    )
+
+
+def require_same_spaces(policy: Policy, observation_space: Space, action_space: Space) -> None:
+    require(
+        space_tree(observation_space) == space_tree(policy.observation_space) and action_space == policy.action_space,
+        f"the agent has the spaces {policy.observation_space} and {policy.action_space}, "
+        f"but this environment has {observation_space} and {action_space}: they must be the same",
     )
 
 

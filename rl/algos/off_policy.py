@@ -8,12 +8,12 @@ import torch
 from gymnasium import spaces
 from torch import Tensor
 
-from rl._settings import Count, Fraction, Natural, PositiveFraction, Schedule
-from rl._spaces import Space
-from rl._support import require
-from rl._tree import Batch, Tree, leaves
 from rl.algos.agent import Agent, AgentConfig, PolicyT
 from rl.algos.checks import only_with
+from rl.common.settings import Count, Fraction, Natural, PositiveFraction, Schedule
+from rl.common.spaces import Space
+from rl.common.tree import Batch, Tree, leaves
+from rl.common.validation import require
 from rl.data.hindsight import Strategy
 from rl.data.replay import ReplayBufferDataManager
 from rl.data.replay_buffer import BatchedReplayBuffer, ReplayBuffer
@@ -150,10 +150,14 @@ class OffPolicyAgent(Agent[ConfigT, PolicyT]):
             self.updates += 1
             yield batch
 
+    def skip_owed_updates(self) -> None:
+        """Count the transitions so far as learned from, so that the next update doesn't make up for them."""
+        self._learned_until = self.data.steps
+
     def _gradient_steps_due(self) -> int:
         """How many gradient steps this update takes. The transitions so far then count as learned from."""
         new = self.data.steps - max(self._learned_until, self.data.learning_starts)
-        self._learned_until = self.data.steps
+        self.skip_owed_updates()
         if self.acting_policy is not self.policy:
             return 1  # a background learner sets its own pace, and takes in new transitions between steps
         return self.config.gradient_steps or max(new, 1)

@@ -6,10 +6,10 @@ from typing import Literal, TypeVar
 from gymnasium import spaces
 from torch import Tensor
 
-from rl._settings import Count, Fraction, NonNegative, Positive, Schedule
-from rl._tree import Batch, Tree
 from rl.algos.agent import Agent, AgentConfig
 from rl.algos.checks import only_with
+from rl.common.settings import Count, Fraction, NonNegative, Positive, Schedule
+from rl.common.tree import Batch, Tree
 from rl.data.rollout import RolloutDataManager
 from rl.nn.actor_critic import ActorCritic
 from rl.nn.architecture import Architecture
@@ -76,7 +76,7 @@ class OnPolicyAgent(Agent[ConfigT, ActorCritic]):
             self.env,
             self.act,
             self.device,
-            getattr(config, "batch_size", WHOLE_ROLLOUT * sequence_length),
+            config.batch_size or WHOLE_ROLLOUT * sequence_length,
             config.rollout_length,
             config.gamma,
             config.lambda_,

@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from rl._tree import to_tensors
+from rl.common.tree import to_tensors
 
 
 def is_state(part: Any) -> bool:

@@ -7,8 +7,8 @@ import shlex
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NoReturn, get_args
 
-from rl._settings import Natural, Settings, checked, field_docs, our_name
-from rl._support import require, suggest
+from rl.common.settings import Natural, Settings, checked, field_docs, our_name
+from rl.common.validation import require, suggest
 from rl.envs.ensure import EnvLike
 from rl.envs.recipe import EnvRecipe
 from rl.errors import UsageError

@@ -11,9 +11,9 @@ from typing import Any, get_args, get_origin
 
 import numpy as np
 
-from rl._settings import field_docs
-from rl._support import require
 from rl.cli import arguments
+from rl.common.settings import field_docs
+from rl.common.validation import require
 from rl.envs.check import check_env
 from rl.envs.ensure import ensure_vec_env
 from rl.envs.recipe import EnvRecipe

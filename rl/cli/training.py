@@ -14,12 +14,12 @@ from typing import Any
 import torch
 from gymnasium import spaces
 
-from rl._settings import Positive, Schedule, checked
-from rl._support import require
 from rl.algos.discrete_sac import DiscreteSAC
 from rl.algos.sac import SAC
 from rl.cli import arguments
 from rl.cli.inspection import summary
+from rl.common.settings import Positive, Schedule, checked
+from rl.common.validation import require
 from rl.envs.ensure import ensure_vec_env
 from rl.envs.recipe import EnvRecipe
 from rl.eval.evaluate import evaluate_unless_endless

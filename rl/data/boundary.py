@@ -6,8 +6,8 @@ from typing import Any
 import numpy as np
 from gymnasium import spaces
 
-from rl._spaces import Space, action_bounds, choice_counts, require_action_space, space_tree
-from rl._tree import Array, Batch, Tree, leaves
+from rl.common.spaces import Space, action_bounds, choice_counts, require_action_space, space_tree
+from rl.common.tree import Array, Batch, Tree, leaves
 from rl.errors import DivergenceError, UsageError
 
 

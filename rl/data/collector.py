@@ -13,12 +13,12 @@ from typing import Any, TypeAlias
 import numpy as np
 import torch
 
-from rl._spaces import zeros
-from rl._tree import Array, Batch, Tree, leaves, put, take, to_numpy, to_tensors, tree_map
+from rl.common.spaces import zeros
+from rl.common.tree import Array, Batch, Tree, leaves, put, take, to_numpy, to_tensors, tree_map
 from rl.data.boundary import BadOutput, Boundary, read_reward, require_rows
-from rl.data.episodes import Episode, Trail
+from rl.data.episodes import Episode, EpisodeRecord
 from rl.data.timing import LatenessWatch, Stopwatch
-from rl.envs.vector import Info, Lease, Origin, VecEnv
+from rl.envs.vector import Info, Origin, Ownership, VecEnv
 from rl.errors import EnvError, UsageError
 
 ActFn: TypeAlias = Callable[..., Mapping[str, Tree]]
@@ -70,14 +70,15 @@ class Collector:
         self.state: Tree = None
         self.mask: Array | None = None
         self.running = [False] * env.num_envs
-        self.trails = [Trail() for _ in self.running]
-        self._token = Lease.new_token()
+        self.records = [EpisodeRecord() for _ in self.running]
+        self._token = Ownership.new_token()
         self._rng = np.random.default_rng(seed)
         self._seeds: list[int | None] = [None if seed is None else seed + lane for lane in range(env.num_envs)]
         self._lateness = LatenessWatch(self.stopwatch) if self.is_live else None
         self._wants_masks = masks and "action_mask" in parameters_of(act_fn) and self.boundary.choices is not None
         self._needs_state = needs_state(act_fn)
         self._has_stepped = False
+        self.before_reset: Callable[[], None] | None = None  # slow work for when no episode is under way
 
     @property
     def holds_env(self) -> bool:
@@ -91,6 +92,8 @@ class Collector:
         waiting = [lane for lane in lanes if not self.running[lane]]
         if not waiting:
             return list(lanes)
+        if self.before_reset is not None and not any(self.running):
+            self.before_reset()
         with self.stopwatch.measure("environment"):
             self._begin({lane: self._seeds[lane] for lane in waiting})
             while not (ready := [lane for lane in lanes if self.running[lane]]):
@@ -148,10 +151,12 @@ class Collector:
         return {key: to_numpy(value) for key, value in outputs.items() if value is not None}
 
     def state_dict(self) -> dict[str, Any]:
-        trails = [{**dataclasses.asdict(trail), "actions": np.array(trail.actions, np.uint8)} for trail in self.trails]
+        records = [
+            {**dataclasses.asdict(record), "actions": np.array(record.actions, np.uint8)} for record in self.records
+        ]
         return {
             **{name: copy.deepcopy(getattr(self, name)) for name in ("steps", "obs", "state", "running")},
-            "trails": trails,
+            "trails": records,
             "seeds": list(self._seeds),
             "rng": self._rng.bit_generator.state,
             "held": self.holds_env,
@@ -163,11 +168,13 @@ class Collector:
         self.steps = saved["steps"]
         self.stopwatch.seconds.update(saved["seconds"])
         self._rng.bit_generator.state = saved["rng"]
-        trails = [Trail(**{**trail, "actions": bytearray(trail["actions"].tobytes())}) for trail in saved["trails"]]
+        records = [
+            EpisodeRecord(**{**record, "actions": bytearray(record["actions"].tobytes())}) for record in saved["trails"]
+        ]
         if not saved["held"]:
-            self.trails, self.running = trails, list(saved["running"])
-        elif self._replay(trails, saved):
-            self.trails, self.state = trails, to_numpy(saved["state"]) if saved["state"] is not None else None
+            self.records, self.running = records, list(saved["running"])
+        elif self._replay(records, saved):
+            self.records, self.state = records, to_numpy(saved["state"]) if saved["state"] is not None else None
         else:
             self.running = [False] * self.env.num_envs
             self._draw_seeds()
@@ -176,12 +183,12 @@ class Collector:
             return
         self._seeds = list(saved["seeds"])
 
-    def _replay(self, trails: list[Trail], saved: dict[str, Any]) -> bool:
+    def _replay(self, records: list[EpisodeRecord], saved: dict[str, Any]) -> bool:
         self.env.claim(self._token)
-        if self.is_live or any(trail.origin is None for trail in trails):
+        if self.is_live or any(record.origin is None for record in records):
             return False
-        self._begin({lane: trail.origin for lane, trail in enumerate(trails)})
-        actions = [trail.stored_actions(self.env.single_action_space) for trail in trails]
+        self._begin({lane: record.origin for lane, record in enumerate(records)})
+        actions = [record.stored_actions(self.env.single_action_space) for record in records]
         for age in range(max(map(len, actions))):
             row = {lane: own[age] for lane, own in enumerate(actions) if age < len(own)}
             if not all(self.running[lane] for lane in row):
@@ -189,15 +196,15 @@ class Collector:
             self._advance(list(row), row, {})
         self.episodes = []
         same_obs = all(leaves(tree_map(np.array_equal, self.obs, saved["obs"])))
-        same_score = [(t.reward, t.length) for t in self.trails] == [(t.reward, t.length) for t in trails]
+        same_score = [(t.reward, t.length) for t in self.records] == [(t.reward, t.length) for t in records]
         return same_obs and same_score and self.running == saved["running"]
 
     def _take_over(self) -> None:
         """Another user has reset these environments, so the episodes under way ended there, as truncated."""
         self.env.claim(self._token)
-        for lane, trail in enumerate(self.trails):
-            if self.running[lane] and trail.length:
-                reward, length = trail.reported or (trail.reward, trail.length)
+        for lane, record in enumerate(self.records):
+            if self.running[lane] and record.length:
+                reward, length = record.reported or (record.reward, record.length)
                 self.episodes.append(Episode(reward, length, {}, lane))
         self.running = [False] * self.env.num_envs
         if self.steps:
@@ -210,7 +217,7 @@ class Collector:
     def _begin(self, origins: Mapping[int, Origin]) -> None:
         self.obs = to_numpy(self.obs)  # the last Step still holds the old arrays
         for lane, (obs, info, origin) in self.env.begin(origins):
-            self.trails[lane] = Trail(None if self.is_live else origin)
+            self.records[lane] = EpisodeRecord(None if self.is_live else origin)
             try:
                 self.boundary.write_obs(self.obs, lane, obs)
                 self._read_mask(lane, info)
@@ -226,11 +233,11 @@ class Collector:
         flags = [False] * count, [False] * count, [False] * count
         step = Step(lanes, self.obs, outputs, np.zeros(count, np.float32), next_obs, *flags, [])
         for lane in lanes:
-            self.trails[lane].add_action(actions[lane])
+            self.records[lane].add_action(actions[lane])
         for lane, outcome in zip(lanes, self.env.advance(lanes, actions), strict=True):
-            trail = self.trails[lane]
-            step.first[lane] = trail.length == 0
-            trail.length += 1
+            record = self.records[lane]
+            step.first[lane] = record.length == 0
+            record.length += 1
             try:
                 if len(outcome) != 5:
                     raise BadOutput(f"{len(outcome)} values, not (obs, reward, terminated, truncated, info)")
@@ -245,11 +252,11 @@ class Collector:
                 elif info or self.mask is not None:
                     self._read_mask(lane, info)
             except BadOutput as problem:
-                when = f"at step {trail.length} of its episode ({self.steps} steps in all)"
+                when = f"at step {record.length} of its episode ({self.steps} steps in all)"
                 raise EnvError(f"environment {lane} returned, {when}, {problem}") from None
-            trail.reward += reward
+            record.reward += reward
             step.infos.append(info)
-            if (ended or "episode_info" in info) and (episode := trail.finished_episode(lane, info, ended)):
+            if (ended or "episode_info" in info) and (episode := record.finished_episode(lane, info, ended)):
                 self.episodes.append(episode)
         self.obs = next_obs
         return step

@@ -6,10 +6,10 @@ from typing import Any
 
 import numpy as np
 
-from rl._spaces import Space
+from rl.common.spaces import Space
 from rl.envs.vector import Info, Origin
 
-MAX_TRAIL_BYTES = 8_000_000  # beyond this an episode is not replayed, so that endless ones keep memory flat
+MAX_RECORD_BYTES = 8_000_000  # beyond this an episode is not replayed, so that endless ones keep memory flat
 
 
 @dataclass(frozen=True)
@@ -26,7 +26,7 @@ class Episode:
 
 
 @dataclass(slots=True)
-class Trail:
+class EpisodeRecord:
     """One environment's latest episode: where it started, the actions since, and the score so far."""
 
     origin: Origin = None
@@ -38,7 +38,7 @@ class Trail:
     def add_action(self, action: Any) -> None:
         if self.origin is not None:
             self.actions += action.to_bytes(8, "little", signed=True) if type(action) is int else action.tobytes()
-            if len(self.actions) > MAX_TRAIL_BYTES:
+            if len(self.actions) > MAX_RECORD_BYTES:
                 self.origin, self.actions = None, bytearray()
 
     def stored_actions(self, space: Space) -> list[Any]:

@@ -5,8 +5,8 @@ from typing import Literal, TypeAlias
 import numpy as np
 from gymnasium import spaces
 
-from rl._support import require
-from rl._tree import Array, Batch
+from rl.common.tree import Array, Batch
+from rl.common.validation import require
 from rl.data.ring import Ring
 from rl.envs.vector import VecEnv
 

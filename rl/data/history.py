@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 from gymnasium.vector.utils import batch_space
 
-from rl._spaces import space_tree
-from rl._tree import Array, Tree, tree_map
+from rl.common.spaces import space_tree
+from rl.common.tree import Array, Tree, tree_map
 from rl.envs.vector import Origin, Outcome, Start, VecEnv
 from rl.nn.encoders import image_axes
 
@@ -25,7 +25,7 @@ class _Stacked(VecEnv):
     def __init__(self, env: VecEnv, length: int) -> None:
         space = batch_space(env.single_observation_space, length)
         traits = dataclasses.replace(env.traits, observation_space=space, stack_size=length)
-        super().__init__(env.num_envs, traits, env.leases)
+        super().__init__(env.num_envs, traits, env.ownerships)
         self.env, self._length = env, length
         self._structure = space_tree(env.single_observation_space)
         self._stacks: dict[int, Tree] = {}

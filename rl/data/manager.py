@@ -5,16 +5,16 @@ from typing import Any, Self
 
 import torch
 
-from rl._machine import Device, resolve_device
-from rl._settings import Count, Natural, checked
-from rl._support import require
+from rl.common.machine import Device, resolve_device
+from rl.common.settings import Count, Natural, checked
+from rl.common.validation import require
 from rl.data.collector import ActFn, Collector
 from rl.data.episodes import Episode
 from rl.envs.vector import VecEnv
 
 
 class DataManager:
-    """Collecting has an acting side, `_experience`, and a learning side, `_absorb`, which may be two threads."""
+    """Collecting has an acting side, `experience`, and a learning side, `absorb`, which may be two threads."""
 
     def __init__(
         self, env: VecEnv, act_fn: ActFn, device: Device, seed: int | None, use_action_masks: bool, episodes: int
@@ -38,24 +38,34 @@ class DataManager:
     @property
     def starting(self) -> list[int]:
         """The lanes whose next step is the first of an episode."""
-        return [lane for lane, trail in enumerate(self.collector.trails) if not trail.length]
+        return [lane for lane, record in enumerate(self.collector.records) if not record.length]
 
-    def _experience(self) -> Iterator[Any]:
-        """Play one collection. After each step, yields what there is to `_absorb`, or None."""
+    @property
+    def period(self) -> int | None:
+        """Steps of each environment between updates, or None where updates come between episodes."""
         raise NotImplementedError
 
-    def _absorb(self, item: Any) -> None:
-        """Store what `_experience` yielded, for learning."""
+    @property
+    def is_warming_up(self) -> bool:
+        """Whether transitions are still being collected before learning starts."""
+        return False
+
+    def experience(self) -> Iterator[Any]:
+        """Play one collection. After each step, yields what there is to `absorb`, or None."""
+        raise NotImplementedError
+
+    def absorb(self, item: Any) -> None:
+        """Store what `experience` yielded, for learning."""
         raise NotImplementedError
 
     def _collect(self) -> int:
         before, self.collector.episodes = self.steps, []
-        for item in self._experience():
+        for item in self.experience():
             if item is not None:
-                self._absorb(item)
+                self.absorb(item)
         return self.steps - before
 
-    def _take_over(self, old: Self, keep_buffer: bool) -> None:
+    def continue_from(self, old: Self, keep_buffer: bool) -> None:
         """Go on from the manager of the agent's previous environment."""
         self.steps = self.collector.steps = old.steps
         self.collector.stopwatch.seconds.update(old.collector.stopwatch.seconds)

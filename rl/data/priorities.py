@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from rl._tree import Array
+from rl.common.tree import Array
 
 FAN_OUT = 16  # wider than binary, because NumPy pays for each level and hardly for its width
 FLOOR = 1e-6

@@ -6,11 +6,11 @@ from typing import Any, Self
 import numpy as np
 from torch import Tensor
 
-from rl._machine import Device
-from rl._settings import Count, Fraction, Natural, checked
-from rl._spaces import nbytes
-from rl._support import require
-from rl._tree import Array, Batch, Tree, take, to_numpy, to_tensors
+from rl.common.machine import Device
+from rl.common.settings import Count, Fraction, Natural, checked
+from rl.common.spaces import nbytes
+from rl.common.tree import Array, Batch, Tree, take, to_numpy, to_tensors
+from rl.common.validation import require
 from rl.data.boundary import require_rows
 from rl.data.collector import ActFn, Step
 from rl.data.hindsight import Hindsight, Strategy
@@ -81,6 +81,14 @@ class ReplayBufferDataManager(DataManager):
         self.warm_up_left = self.learning_starts
         """How many more transitions must be collected before learning starts."""
 
+    @property
+    def period(self) -> int | None:
+        return self.update_period
+
+    @property
+    def is_warming_up(self) -> bool:
+        return bool(self.warm_up_left)
+
     def step_until_update(self) -> int:
         """Take `update_period` steps, and at first go on until `learning_starts`. Returns the transitions taken."""
         return self._collect()
@@ -112,7 +120,7 @@ class ReplayBufferDataManager(DataManager):
         for start in range(0, len(rows), STATISTICS_BATCH):
             yield to_tensors(ring.observations(rows[start : start + STATISTICS_BATCH]), self.device)
 
-    def _experience(self) -> Iterator[Step]:
+    def experience(self) -> Iterator[Step]:
         taken = 0
         while self.warm_up_left or taken < (self.update_period or 1):
             if self.update_period:
@@ -125,7 +133,7 @@ class ReplayBufferDataManager(DataManager):
                 self.warm_up_left = max(self.warm_up_left - len(step.lanes), 0)
                 yield step
 
-    def _absorb(self, item: Step) -> None:
+    def absorb(self, item: Step) -> None:
         if not self.buffer.ring.fields:
             clashes = sorted(RESERVED & item.outputs.keys())
             require(not clashes, f"act_fn may not return {clashes}: rename them")
@@ -136,8 +144,8 @@ class ReplayBufferDataManager(DataManager):
         lanes = np.array(item.lanes)
         self.buffer.ring.add(lanes, *(values if len(lanes) == self.nenv else take(values, lanes)))
 
-    def _take_over(self, old: Self, keep_buffer: bool) -> None:
-        super()._take_over(old, keep_buffer)
+    def continue_from(self, old: Self, keep_buffer: bool) -> None:
+        super().continue_from(old, keep_buffer)
         if keep_buffer:
             require(
                 (old.nenv, old.buffer.obs_history_len) == (self.nenv, self.buffer.obs_history_len),

@@ -4,9 +4,9 @@ from typing import Any
 
 import numpy as np
 
-from rl._settings import Count, checked
-from rl._support import require
-from rl._tree import Array, Batch, Tree, leaves, take, to_numpy, tree_map
+from rl.common.settings import Count, checked
+from rl.common.tree import Array, Batch, Tree, leaves, take, to_numpy, tree_map
+from rl.common.validation import require
 from rl.data.ring import Ring
 
 

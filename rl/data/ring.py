@@ -5,9 +5,9 @@ from typing import Any
 
 import numpy as np
 
-from rl._machine import require_memory
-from rl._support import require
-from rl._tree import Array, Batch, Tree, leaves, put, take, tree_map, zeros_like_rows
+from rl.common.machine import require_memory
+from rl.common.tree import Array, Batch, Tree, leaves, put, take, tree_map, zeros_like_rows
+from rl.common.validation import require
 
 BOOKKEEPING_BYTES = 16  # the reward, the flag, and the row's episode and age
 STACK_HINT = "obs_history_len needs observations that are stacks of that many frames, oldest first"

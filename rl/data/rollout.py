@@ -7,11 +7,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from rl._machine import Device, require_memory
-from rl._settings import Count, Fraction, checked
-from rl._spaces import nbytes
-from rl._support import require
-from rl._tree import Batch, Tree
+from rl.common.machine import Device, require_memory
+from rl.common.settings import Count, Fraction, checked
+from rl.common.spaces import nbytes
+from rl.common.tree import Batch, Tree
+from rl.common.validation import require
 from rl.data.collector import ActFn, Step
 from rl.data.manager import DataManager
 from rl.data.rollout_storage import RolloutStorage
@@ -75,6 +75,10 @@ class RolloutDataManager(DataManager):
         self._score_fn, self._value_fn, self._peers = score_fn, value_fn, peers
         self._generator = torch.Generator().manual_seed(int(np.random.default_rng(seed).integers(2**63)))
 
+    @property
+    def period(self) -> int | None:
+        return self.rollout_length
+
     def rollout(self) -> int:
         """Collect a rollout and compute its advantages. Returns the number of transitions."""
         return self._collect()
@@ -93,7 +97,7 @@ class RolloutDataManager(DataManager):
             if count > 1:
                 batch["advantage"] = (batch["advantage"] - mean) / (variance.sqrt() + 1e-8)
 
-    def _experience(self) -> Iterator[RolloutStorage | None]:
+    def experience(self) -> Iterator[RolloutStorage | None]:
         storage = RolloutStorage(self.nenv, self.rollout_length, self.device)
         if self.collector.holds_env:
             storage._continues = list(self.collector.running)
@@ -116,7 +120,7 @@ class RolloutDataManager(DataManager):
                     self._truncate(storage)
         yield storage
 
-    def _absorb(self, item: RolloutStorage) -> None:
+    def absorb(self, item: RolloutStorage) -> None:
         self.storage = item
         if "value" not in item.batch and self._score_fn is not None:
             with torch.no_grad():
@@ -125,8 +129,8 @@ class RolloutDataManager(DataManager):
             self._track_returns()
         self.compute_advantages()
 
-    def _take_over(self, old: Self, keep_buffer: bool) -> None:
-        super()._take_over(old, keep_buffer)
+    def continue_from(self, old: Self, keep_buffer: bool) -> None:
+        super().continue_from(old, keep_buffer)
         self.return_norm = old.return_norm  # the critic has learned values on this scale
 
     def state_dict(self) -> dict[str, Any]:

@@ -6,10 +6,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from rl._machine import Device, resolve_device
-from rl._settings import Count, checked
-from rl._support import require
-from rl._tree import Array, Batch, Tree, leaves, put, take, to_numpy, to_tensors, tree_map, zeros_like_rows
+from rl.common.machine import Device, resolve_device
+from rl.common.settings import Count, checked
+from rl.common.tree import Array, Batch, Tree, leaves, put, take, to_numpy, to_tensors, tree_map, zeros_like_rows
+from rl.common.validation import require
 from rl.data.boundary import require_rows
 
 FIRST_CAPACITY = 64

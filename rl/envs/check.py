@@ -13,10 +13,10 @@ from typing import Any, Literal, get_args
 import numpy as np
 from gymnasium import spaces
 
-from rl._machine import memory_limit
-from rl._settings import Count, Natural, checked
-from rl._spaces import ARRAY_SPACES, choice_counts, nbytes, require_action_space
-from rl._support import require
+from rl.common.machine import memory_limit
+from rl.common.settings import Count, Natural, checked
+from rl.common.spaces import ARRAY_SPACES, choice_counts, nbytes, require_action_space
+from rl.common.validation import require
 from rl.envs.ensure import EnvLike, is_source
 from rl.envs.legacy import LegacyEnv, as_gymnasium
 from rl.envs.recipe import EnvRecipe

@@ -8,7 +8,7 @@ from typing import Any, SupportsFloat
 
 import gymnasium as gym
 
-from rl._support import require
+from rl.common.validation import require
 
 # Every sleep ends a little late. Only beyond this share of a period is that a missed deadline.
 _OVERSLEEP = 0.2

@@ -8,13 +8,13 @@ from typing import Any, TypeAlias
 import gymnasium as gym
 from gymnasium.vector import SyncVectorEnv, VectorEnv
 
-from rl._settings import Count, Natural, Positive, checked
-from rl._support import require
+from rl.common.settings import Count, Natural, Positive, checked
+from rl.common.validation import require
 from rl.envs.legacy import as_gymnasium
 from rl.envs.local import LocalVecEnv
 from rl.envs.lockstep import GymnasiumVecEnv, SB3StyleVecEnv
 from rl.envs.recipe import EnvRecipe
-from rl.envs.vector import Lease, VecEnv
+from rl.envs.vector import Ownership, VecEnv
 from rl.envs.workers import WorkerVecEnv
 from rl.errors import UsageError
 
@@ -76,7 +76,7 @@ def _in_this_process(parts: Sequence[Callable[[], Any] | Any]) -> VecEnv:
         for part in parts:
             env = part() if is_source(part) else part
             # A factory may hand out an environment that is already in use, as a game has only one.
-            is_new = env is not part and hasattr(env, "__dict__") and not Lease.is_known(env)
+            is_new = env is not part and hasattr(env, "__dict__") and not Ownership.is_known(env)
             if is_new and hasattr(env, "close") and not inspect.isclass(env):
                 on_failure.callback(env.close)
             if isinstance(env, VectorEnv) or (hasattr(env, "num_envs") and not isinstance(env, gym.Env)):
@@ -96,6 +96,6 @@ def _adapt_vector(env: Any, *, owned: bool) -> VecEnv:
     if isinstance(env, VecEnv):
         return env
     if type(env) is SyncVectorEnv:
-        Lease.of(env)
+        Ownership.of(env)
         return LocalVecEnv(env.envs, owned=env.envs if owned else [])
     return GymnasiumVecEnv(env, owned=owned) if isinstance(env, VectorEnv) else SB3StyleVecEnv(env, owned=owned)

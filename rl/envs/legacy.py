@@ -5,9 +5,9 @@ from typing import Any
 
 import gymnasium as gym
 
-from rl._spaces import space_from_json, space_to_json
-from rl._support import accepts, require
-from rl.envs.vector import Info, Lease, Outcome
+from rl.common.spaces import space_from_json, space_to_json
+from rl.common.validation import accepts, require
+from rl.envs.vector import Info, Outcome, Ownership
 
 
 def as_gymnasium(env: Any) -> gym.Env[Any, Any]:
@@ -26,7 +26,7 @@ def as_gymnasium(env: Any) -> gym.Env[Any, Any]:
 class LegacyEnv(gym.Env[Any, Any]):
     def __init__(self, env: Any) -> None:
         self.env = env
-        self._rl_lease = Lease.of(env)
+        self._rl_ownership = Ownership.of(env)
         self.observation_space = space_from_json(space_to_json(env.observation_space))
         self.action_space = space_from_json(space_to_json(env.action_space))
         self.metadata = dict(getattr(env, "metadata", None) or {})

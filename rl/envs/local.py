@@ -6,9 +6,9 @@ from typing import Any
 import gymnasium as gym
 import numpy as np
 
-from rl._support import require
-from rl._tree import Array
-from rl.envs.vector import Lease, Origin, Outcome, Start, Traits, VecEnv, quiet_display_probe
+from rl.common.tree import Array
+from rl.common.validation import require
+from rl.envs.vector import Origin, Outcome, Ownership, Start, Traits, VecEnv, quiet_display_probe
 from rl.errors import EnvError
 
 
@@ -44,14 +44,14 @@ def require_same_spaces(traits: Sequence[Traits]) -> None:
 class LocalVecEnv(VecEnv):
     def __init__(self, envs: Sequence[gym.Env[Any, Any]], *, owned: Sequence[gym.Env[Any, Any]]) -> None:
         """`owned` are the environments that were made for this object, and that close with it."""
-        leases = [Lease.of(env) for env in envs]
+        ownerships = [Ownership.of(env) for env in envs]
         require(
-            len(set(leases)) == len(envs),
+            len(set(ownerships)) == len(envs),
             "the same environment object was given twice: a factory must make a new one on each call",
         )
         traits = [traits_of(env) for env in envs]
         require_same_spaces(traits)
-        super().__init__(len(envs), traits[0], leases)
+        super().__init__(len(envs), traits[0], ownerships)
         self.envs = list(envs)
         self.owned = list(owned)
         self._mask_functions = [find_attribute(env, "action_masks") for env in envs]

@@ -7,11 +7,11 @@ from typing import Any
 import numpy as np
 from gymnasium.vector import AsyncVectorEnv, AutoresetMode, VectorEnv
 
-from rl._spaces import space_from_json, space_to_json, zeros
-from rl._support import require
-from rl._tree import Array, take
+from rl.common.spaces import space_from_json, space_to_json, zeros
+from rl.common.tree import Array, take
+from rl.common.validation import require
 from rl.envs.local import find_attribute
-from rl.envs.vector import Info, Lease, Origin, Outcome, Start, Traits, VecEnv, quiet_display_probe
+from rl.envs.vector import Info, Origin, Outcome, Ownership, Start, Traits, VecEnv, quiet_display_probe
 
 
 class LockstepVecEnv(VecEnv):
@@ -19,7 +19,7 @@ class LockstepVecEnv(VecEnv):
 
     def __init__(self, env: Any, traits: Traits, *, owned: bool) -> None:
         parts = getattr(getattr(env, "unwrapped", env), "envs", [])
-        super().__init__(env.num_envs, traits, [Lease.of(part) for part in (env, *parts)])
+        super().__init__(env.num_envs, traits, [Ownership.of(part) for part in (env, *parts)])
         self.env = env
         self._owned = owned
         self._running: set[int] = set()

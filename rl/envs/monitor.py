@@ -14,10 +14,10 @@ import gymnasium
 import numpy as np
 from numpy.typing import NDArray
 
-from rl._csv import CsvLog, Table, back_up
-from rl._support import require
-from rl._text import PathLike
+from rl.common.validation import require
 from rl.errors import UsageError
+from rl.files.tables import CsvLog, Table, back_up
+from rl.files.text import PathLike
 
 _COLUMNS = ("r", "l", "t")
 _FLAGS = {"true": 1.0, "false": 0.0, "yes": 1.0, "no": 0.0, "wahr": 1.0, "falsch": 0.0}

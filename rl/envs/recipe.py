@@ -12,8 +12,8 @@ import numpy as np
 from gymnasium import wrappers
 from gymnasium.envs.registration import EnvSpec, find_highest_version, load_env_creator, parse_env_id
 
-from rl._settings import Count, Settings
-from rl._support import accepts, import_extra, require, suggest
+from rl.common.settings import Count, Settings
+from rl.common.validation import accepts, import_extra, require, suggest
 from rl.envs.legacy import as_gymnasium
 from rl.envs.wrappers import AtariLives, EpisodeInfo
 from rl.errors import UsageError

@@ -12,8 +12,8 @@ import numpy as np
 from gymnasium.vector import AutoresetMode, VectorEnv
 from gymnasium.vector.utils import batch_space, concatenate, create_empty_array, iterate
 
-from rl._spaces import Space
-from rl._tree import Array, Tree
+from rl.common.spaces import Space
+from rl.common.tree import Array, Tree
 
 Info: TypeAlias = dict[str, Any]
 Outcome: TypeAlias = tuple[Tree, Any, Any, Any, Info]
@@ -41,20 +41,20 @@ class Traits:
     has_time_limit: bool = False  # as far as is known
 
 
-class Lease:
+class Ownership:
     """Notes who last reset an environment object, since several vector environments may wrap the same one."""
 
     holder: int | None = None
     _tokens = itertools.count()
 
     @classmethod
-    def of(cls, env: Any) -> "Lease":
-        lease: Lease = vars(getattr(env, "unwrapped", env)).setdefault("_rl_lease", cls())
-        return lease
+    def of(cls, env: Any) -> "Ownership":
+        ownership: Ownership = vars(getattr(env, "unwrapped", env)).setdefault("_rl_ownership", cls())
+        return ownership
 
     @staticmethod
     def is_known(env: Any) -> bool:
-        return "_rl_lease" in vars(getattr(env, "unwrapped", env))
+        return "_rl_ownership" in vars(getattr(env, "unwrapped", env))
 
     @classmethod
     def new_token(cls) -> int:
@@ -70,7 +70,7 @@ class VecEnv(VectorEnv[Any, Any, Any]):
 
     source: Any = None  # the id, recipe or factory that can make more of these, if there is one
 
-    def __init__(self, num_envs: int, traits: Traits, leases: Sequence[Lease]) -> None:
+    def __init__(self, num_envs: int, traits: Traits, ownerships: Sequence[Ownership]) -> None:
         self.num_envs = num_envs
         self.traits = traits
         self.single_observation_space = traits.observation_space
@@ -79,8 +79,8 @@ class VecEnv(VectorEnv[Any, Any, Any]):
         self.action_space = batch_space(traits.action_space, num_envs)
         self.metadata = {**traits.metadata, "autoreset_mode": traits.autoreset_mode}
         self.render_mode = traits.render_mode
-        self.leases = leases
-        self._token = Lease.new_token()
+        self.ownerships = ownerships
+        self._token = Ownership.new_token()
         self._ended: list[int] = []
 
     def begin(self, origins: Mapping[int, Origin]) -> Iterable[tuple[int, Start]]:
@@ -104,14 +104,14 @@ class VecEnv(VectorEnv[Any, Any, Any]):
         return self.get_images()[0]
 
     def is_held_by(self, token: int) -> bool:
-        for lease in self.leases:  # noqa: SIM110  (asked at every step, and several times faster than all())
-            if lease.holder != token:
+        for ownership in self.ownerships:  # noqa: SIM110  (asked at every step, and several times faster than all())
+            if ownership.holder != token:
                 return False
         return True
 
     def claim(self, token: int) -> None:
-        for lease in self.leases:
-            lease.holder = token
+        for ownership in self.ownerships:
+            ownership.holder = token
 
     def reset(
         self, *, seed: int | Sequence[int | None] | None = None, options: dict[str, Any] | None = None

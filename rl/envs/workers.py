@@ -19,11 +19,11 @@ import cloudpickle
 import numpy as np
 import torch
 
-from rl._support import require
-from rl._tree import Array
+from rl.common.tree import Array
+from rl.common.validation import require
 from rl.envs.legacy import as_gymnasium
 from rl.envs.local import LocalVecEnv, require_same_spaces
-from rl.envs.vector import Lease, Origin, Outcome, Start, VecEnv
+from rl.envs.vector import Origin, Outcome, Ownership, Start, VecEnv
 from rl.errors import EnvError, UsageError
 
 STARTUP_SECONDS = 120.0  # a spawned worker imports torch before it can answer
@@ -58,7 +58,7 @@ class WorkerVecEnv(VecEnv):
                 worker_pipe.close()
             traits = [self._receive(worker, max(timeout, STARTUP_SECONDS)) for worker in range(workers)]
             require_same_spaces(traits)
-        super().__init__(len(factories), traits[0], [Lease()])
+        super().__init__(len(factories), traits[0], [Ownership()])
 
     def begin(self, origins: Mapping[int, Origin]) -> list[tuple[int, Start]]:
         return list(self._scatter("begin", origins).items())

@@ -11,11 +11,11 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from rl._csv import Table
-from rl._support import require, suggest
-from rl._text import PathLike, read_text
+from rl.common.validation import require, suggest
 from rl.envs.monitor import read_episodes
 from rl.errors import UsageError
+from rl.files.tables import Table
+from rl.files.text import PathLike, read_text
 
 Runs = PathLike | Sequence[PathLike] | Mapping[str, PathLike | Sequence[PathLike]]
 

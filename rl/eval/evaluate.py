@@ -12,18 +12,18 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from rl._files import atomic_file
-from rl._machine import Device, resolve_device
-from rl._settings import Natural, checked
-from rl._spaces import space_tree
-from rl._support import require
-from rl._text import PathLike
-from rl._tree import Batch, Tree, leaves, tree_map
+from rl.common.machine import Device, resolve_device
+from rl.common.settings import Natural, checked
+from rl.common.spaces import space_tree
+from rl.common.tree import Batch, Tree, leaves, tree_map
+from rl.common.validation import require
 from rl.data.collector import Collector, needs_state, parameters_of
 from rl.data.episodes import snapshot
 from rl.envs.ensure import EnvLike, ensure_vec_env
 from rl.envs.vector import VecEnv
 from rl.errors import UsageError
+from rl.files.atomic import atomic_file
+from rl.files.text import PathLike
 from rl.nn.policies import Policy
 
 ENDLESS_STEPS = 50_000
@@ -120,7 +120,7 @@ def play(
         step = collector.step(list(next_episode))
         if on_frame:
             on_frame()
-        if any(collector.running[lane] and collector.trails[lane].length == ENDLESS_STEPS for lane in step.lanes):
+        if any(collector.running[lane] and collector.records[lane].length == ENDLESS_STEPS for lane in step.lanes):
             _report_long_episode(collector.env, patient)
         for lane, info in zip(step.lanes, step.infos, strict=True) if save_info else ():
             infos[next_episode[lane]].append(snapshot(info))

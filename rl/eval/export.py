@@ -11,11 +11,11 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from rl._files import atomic_file
-from rl._spaces import zeros
-from rl._support import import_extra, require
-from rl._text import PathLike
-from rl._tree import Tree, tree_map
+from rl.common.spaces import zeros
+from rl.common.tree import Tree, tree_map
+from rl.common.validation import import_extra, require
+from rl.files.atomic import atomic_file
+from rl.files.text import PathLike
 from rl.nn.policies import Policy
 
 

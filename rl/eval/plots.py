@@ -6,12 +6,12 @@ from typing import TYPE_CHECKING, Any, Literal
 import numpy as np
 from numpy.typing import NDArray
 
-from rl._files import atomic_file
-from rl._settings import Count, checked
-from rl._support import require, suggest
-from rl._text import PathLike
+from rl.common.settings import Count, checked
+from rl.common.validation import require, suggest
 from rl.eval.curves import Runs, find_curves, read_series
 from rl.eval.statistics import bootstrap_interval, interquartile_mean
+from rl.files.atomic import atomic_file
+from rl.files.text import PathLike
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes

@@ -10,15 +10,15 @@ from typing import IO, Any
 
 import numpy as np
 
-from rl._files import atomic_file
-from rl._machine import Device
-from rl._settings import Natural, Positive, checked
-from rl._support import require
-from rl._text import PathLike
-from rl._tree import Array
+from rl.common.machine import Device
+from rl.common.settings import Natural, Positive, checked
+from rl.common.tree import Array
+from rl.common.validation import require
 from rl.envs.ensure import EnvLike
 from rl.errors import UsageError
 from rl.eval.evaluate import play, playing
+from rl.files.atomic import atomic_file
+from rl.files.text import PathLike
 
 FORMATS = ".mp4", ".gif", ".mkv", ".mov", ".avi"
 CANT_RENDER = (

@@ -5,8 +5,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from rl._settings import Count, Natural, checked
-from rl._support import require
+from rl.common.settings import Count, Natural, checked
+from rl.common.validation import require
 
 
 def interquartile_mean(values: ArrayLike, *, axis: int = 0) -> Any:

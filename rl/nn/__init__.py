@@ -1,6 +1,6 @@
 """Policies, critics, distributions and the optimiser."""
 
-from rl._tree import detach
+from rl.common.tree import detach
 from rl.nn.actor_critic import Evaluation
 from rl.nn.architecture import Architecture, Networks
 from rl.nn.distributions import Categorical, Gaussian, SquashedGaussian

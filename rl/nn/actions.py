@@ -7,8 +7,8 @@ import torch
 from gymnasium import spaces
 from torch import Tensor, nn
 
-from rl._spaces import Space, action_bounds, choice_counts
-from rl._support import require
+from rl.common.spaces import Space, action_bounds, choice_counts
+from rl.common.validation import require
 from rl.errors import UsageError
 from rl.nn.distributions import Categorical, Gaussian
 

@@ -6,7 +6,7 @@ import torch
 from gymnasium import spaces
 from torch import Generator, Tensor
 
-from rl._tree import Batch, Tree
+from rl.common.tree import Batch, Tree
 from rl.nn.actions import ChoiceActions, GaussianActions
 from rl.nn.architecture import Architecture, Tower
 from rl.nn.distributions import Categorical, Gaussian

@@ -9,10 +9,10 @@ from typing import Literal
 import torch
 from torch import Tensor, nn
 
-from rl._settings import Count, Settings
-from rl._spaces import Space, zeros
-from rl._support import require
-from rl._tree import Tree, to_tensors
+from rl.common.settings import Count, Settings
+from rl.common.spaces import Space, zeros
+from rl.common.tree import Tree, to_tensors
+from rl.common.validation import require
 from rl.nn.encoders import CustomEncoder, default_encoder, has_image
 from rl.nn.linear import init_orthogonal
 from rl.nn.memory import Memory

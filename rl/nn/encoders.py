@@ -7,8 +7,8 @@ import torch
 from gymnasium import spaces
 from torch import Tensor, nn
 
-from rl._spaces import Space, choice_counts, space_tree
-from rl._tree import Tree, leaves, tree_map
+from rl.common.spaces import Space, choice_counts, space_tree
+from rl.common.tree import Tree, leaves, tree_map
 from rl.nn.linear import Linear
 
 

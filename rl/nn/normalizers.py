@@ -4,8 +4,8 @@ import torch
 from gymnasium import spaces
 from torch import Tensor, nn
 
-from rl._spaces import Space, space_tree
-from rl._tree import Tree, leaves, tree_map
+from rl.common.spaces import Space, space_tree
+from rl.common.tree import Tree, leaves, tree_map
 from rl.nn.encoders import image_axes
 from rl.nn.peers import ALONE, Peers
 

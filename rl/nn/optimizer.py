@@ -8,7 +8,7 @@ from typing import Any, Generic, TypeVar
 import torch
 from torch import Tensor, nn
 
-from rl._support import require
+from rl.common.validation import require
 from rl.nn.peers import ALONE, Peers
 
 Network = TypeVar("Network", bound=nn.Module)

@@ -6,7 +6,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from rl._support import require
+from rl.common.validation import require
 
 
 @dataclass(frozen=True)

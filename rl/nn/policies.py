@@ -8,8 +8,8 @@ import torch
 from gymnasium import spaces
 from torch import Generator, Tensor, nn
 
-from rl._support import require
-from rl._tree import Tree, to_numpy, to_tensors, tree_map
+from rl.common.tree import Tree, to_numpy, to_tensors, tree_map
+from rl.common.validation import require
 from rl.errors import UsageError
 from rl.nn.actions import BoxActions, ChoiceActions
 from rl.nn.architecture import Architecture, Networks, Tower, evaluation_mode

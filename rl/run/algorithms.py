@@ -6,8 +6,6 @@ import tomllib
 from importlib import resources
 from typing import Any, TypeAlias
 
-from rl._settings import checked
-from rl._support import require, suggest
 from rl.algos.a2c import A2C
 from rl.algos.agent import Agent
 from rl.algos.ddpg import DDPG
@@ -16,6 +14,8 @@ from rl.algos.dqn import DQN
 from rl.algos.ppo import PPO
 from rl.algos.sac import SAC
 from rl.algos.td3 import TD3
+from rl.common.settings import checked
+from rl.common.validation import require, suggest
 
 AnyAgent: TypeAlias = Agent[Any, Any]
 

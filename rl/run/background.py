@@ -10,9 +10,9 @@ from typing import Any, Self
 
 from torch import Tensor
 
-from rl._settings import Count, checked
-from rl._support import require
 from rl.algos.off_policy import OffPolicyAgent
+from rl.common.settings import Count, checked
+from rl.common.validation import require
 from rl.nn.actor_critic import ActorCritic
 from rl.run.algorithms import AnyAgent
 
@@ -35,7 +35,7 @@ class BackgroundLearner:
         require(agent.acting_policy is agent.policy, "this agent already has a background learner")
         self._agent, self._max_lag = agent, checked("max_lag", max_lag, Count)
         self._is_off_policy = isinstance(agent, OffPolicyAgent)
-        acting = agent._acting_policy = copy.deepcopy(agent.policy)
+        acting = agent.acting_policy = copy.deepcopy(agent.policy)
         if isinstance(acting, ActorCritic):
             acting.scores_while_acting = True  # the weights may change before the rollout ends
         self._acting_tensors = [*acting.parameters(), *acting.buffers()]
@@ -88,11 +88,11 @@ class BackgroundLearner:
         """Stop the learner, and give the agent back to the foreground."""
         self._closing = True
         self._thread.join()
-        self._agent._acting_policy = None
+        self._agent.acting_policy = self._agent.policy
         self._raise_any_crash()
         if isinstance(self._agent, OffPolicyAgent):
             self._absorb_steps()
-            self._agent._gradient_steps_due()  # forgives the steps that are owed
+            self._agent.skip_owed_updates()
 
     def __enter__(self) -> Self:
         return self
@@ -108,11 +108,10 @@ class BackgroundLearner:
         while True:
             self._take_new_weights()
             version = self._acting_version
-            for item in self._agent.data._experience():
+            for item in self._agent.data.experience():
                 if item is not None:
                     self._sent += 1
-                    is_warm_up = getattr(self._agent.data, "warm_up_left", 0) > 0
-                    self._inbox.append((version, is_warm_up, item))
+                    self._inbox.append((version, self._agent.data.is_warming_up, item))
                 yield
                 self._take_new_weights()
 
@@ -143,7 +142,7 @@ class BackgroundLearner:
         version, _, rollout = self._inbox.pop()
         if (lag := self._updates - version) > self._max_lag:
             return None
-        self._agent.data._absorb(rollout)
+        self._agent.data.absorb(rollout)
         metrics = self._agent.update()
         self._updates += 1
         return {**metrics, "policy_lag": float(lag), "rollouts_used": self._updates / self._sent}
@@ -163,7 +162,7 @@ class BackgroundLearner:
         wanted_ratio = config.gradient_steps / (config.update_period * data.nenv) if is_periodic else 1.0
         for _ in range(len(self._inbox)):
             _, is_warm_up, step = self._inbox.popleft()
-            data._absorb(step)
+            data.absorb(step)
             if not is_warm_up:
                 self._taken += len(step.lanes)
                 self._owed = min(self._owed + wanted_ratio * len(step.lanes), MOST_STEPS_OWED)

@@ -12,9 +12,9 @@ from typing import Any
 
 import torch
 
-from rl._files import sync, write_json
-from rl._text import PathLike, read_text
 from rl.errors import CheckpointError, UsageError
+from rl.files.atomic import sync, write_json
+from rl.files.text import PathLike, read_text
 from rl.nn.peers import Peers
 from rl.run.tensor_file import checksum, read_state, write_state
 

@@ -11,14 +11,17 @@ from typing import Any
 
 import torch
 
-from rl._machine import Device, resolve_device
-from rl._settings import Count, Positive, checked
-from rl._spaces import space_from_json
-from rl._support import require
-from rl._text import PathLike
 from rl.algos.agent import Agent, AgentConfig, place
+from rl.algos.checks import require_same_spaces
+from rl.algos.off_policy import OffPolicyAgent
+from rl.common.machine import Device, resolve_device
+from rl.common.settings import Count, Positive, checked
+from rl.common.spaces import space_from_json
+from rl.common.validation import require
+from rl.data import ReplayBufferDataManager
 from rl.envs.ensure import EnvLike
 from rl.errors import CheckpointError, DivergenceError, UsageError
+from rl.files.text import PathLike
 from rl.nn.architecture import Architecture, Networks
 from rl.nn.peers import ALONE, Peers
 from rl.nn.policies import Policy
@@ -80,23 +83,23 @@ def restore(
     agent = algo(env, config, seed=manifest["seed"], device=device, networks=networks, distributed=distributed)
     with contextlib.ExitStack() as on_failure:
         on_failure.callback(agent.close)
-        agent._require_same_spaces(
-            space_from_json(manifest["observation_space"]), space_from_json(manifest["action_space"])
+        require_same_spaces(
+            agent.policy, space_from_json(manifest["observation_space"]), space_from_json(manifest["action_space"])
         )
         ranks = len(manifest["files"]) - 1
         require(agent.peers.size in (1, ranks), f"{checkpoint.folder} is of {ranks} ranks: start as many, or one")
-        buffer = getattr(agent.data, "buffer", None)
+        buffer = agent.data.buffer if isinstance(agent.data, ReplayBufferDataManager) else None
         rows = None if buffer is None else {"data/replay/buffer/frames": buffer.ring.rows}
         state = checkpoint.read(f"state{agent.peers.rank}", rows)
         state["data"]["steps"] = manifest["steps"] // agent.peers.size
-        if "_learned_until" in state and agent.peers.size != manifest["world_size"]:
-            state["_learned_until"] = state["data"]["steps"]
         if buffer is not None and "replay" not in state["data"]:
             warnings.warn(
                 f"{checkpoint.folder} has no replay buffer, so the resume is not exact: it refills", stacklevel=3
             )
         with _fitting(checkpoint):
             agent.load_state_dict({"policy": checkpoint.read("policy"), **state})
+        if isinstance(agent, OffPolicyAgent) and agent.peers.size != manifest["world_size"]:
+            agent.skip_owed_updates()
         on_failure.pop_all()
     BOOKMARKS[agent] = manifest["bookmarks"]
     return agent

@@ -3,11 +3,11 @@
 from collections.abc import Collection, Mapping
 from typing import Any, NamedTuple
 
-from rl._settings import Count, Natural, Settings, checked
-from rl._support import require, suggest
-from rl._text import PathLike, read_toml
+from rl.common.settings import Count, Natural, Settings, checked
+from rl.common.validation import require, suggest
 from rl.envs.recipe import EnvRecipe
 from rl.errors import UsageError
+from rl.files.text import PathLike, read_toml
 from rl.run.train import TrainConfig
 
 RUN_KEYS = {"steps": Count, "seed": Natural, "device": str}

@@ -13,9 +13,9 @@ import numpy as np
 import torch
 
 from rl import __version__
-from rl._settings import CUSTOM_FUNCTION
-from rl._spaces import space_to_json
-from rl._support import require
+from rl.common.settings import CUSTOM_FUNCTION
+from rl.common.spaces import space_to_json
+from rl.common.validation import require
 from rl.envs.ensure import EnvLike
 from rl.envs.recipe import EnvRecipe
 from rl.errors import UsageError

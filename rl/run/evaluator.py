@@ -4,12 +4,13 @@ import contextlib
 from pathlib import Path
 from typing import Any
 
-from rl._settings import Count, checked
-from rl._support import require
-from rl._text import PathLike
+from rl.algos.checks import require_same_spaces
+from rl.common.settings import Count, checked
+from rl.common.validation import require
 from rl.envs.ensure import EnvLike, ensure_vec_env, is_source
 from rl.eval.evaluate import evaluate_unless_endless
 from rl.eval.record import CANT_RENDER, rl_record
+from rl.files.text import PathLike
 from rl.run.algorithms import AnyAgent
 
 EVALUATION_SEED = 1_000_000
@@ -38,7 +39,7 @@ class Evaluator:
         self._owns_env = self._env is not env
         with contextlib.ExitStack() as on_failure:
             on_failure.callback(self.close)
-            agent._require_same_spaces(self._env.single_observation_space, self._env.single_action_space)
+            require_same_spaces(agent.policy, self._env.single_observation_space, self._env.single_action_space)
             require(video_folder is None or self._env.render_mode, CANT_RENDER)
             on_failure.pop_all()
         self.evaluated_steps = agent.steps

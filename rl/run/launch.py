@@ -13,7 +13,7 @@ from typing import IO
 import torch
 import torch.distributed as dist
 
-from rl._machine import resolve_device
+from rl.common.machine import resolve_device
 from rl.run.signals import StopSignals
 from rl.run.tuning import available_cores
 

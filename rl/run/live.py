@@ -16,10 +16,10 @@ class EpisodeStepper:
     def collect(self) -> None:
         data = self._agent.data
         data.collector.episodes = []
-        self._experience = self._experience or data._experience()
+        self._experience = self._experience or data.experience()
         for item in self._experience:
             if item is not None:
-                data._absorb(item)
+                data.absorb(item)
             if self._agent.between_episodes:
                 return
         self._experience = None

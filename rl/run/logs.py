@@ -12,12 +12,12 @@ from typing import Any
 
 from gymnasium import spaces
 
-from rl._csv import CsvLog
-from rl._settings import Count, checked
-from rl._support import import_extra
-from rl._text import PathLike
+from rl.common.settings import Count, checked
+from rl.common.validation import import_extra
 from rl.data.episodes import Episode
 from rl.envs.monitor import EpisodeLog
+from rl.files.tables import CsvLog
+from rl.files.text import PathLike
 from rl.run.algorithms import AnyAgent
 from rl.run.run_folder import OPEN_LOGGERS, join_run
 

@@ -9,9 +9,9 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import IO, Any
 
-from rl._files import write_json
-from rl._support import require
+from rl.common.validation import require
 from rl.errors import CheckpointError, UsageError
+from rl.files.atomic import write_json
 from rl.run.algorithms import AnyAgent
 from rl.run.checkpoint_format import (
     CHECKPOINTS,

@@ -12,9 +12,9 @@ import safetensors
 import torch
 from safetensors.numpy import save_file
 
-from rl._files import sync
-from rl._tree import Array
+from rl.common.tree import Array
 from rl.errors import UsageError
+from rl.files.atomic import sync
 
 BLOCK_ELEMENTS = 2**21
 

@@ -7,13 +7,13 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from rl._settings import Count, LinearSchedule, Positive, Settings, checked
-from rl._support import import_extra, require
-from rl._text import PathLike
 from rl.algos.agent import Agent
+from rl.common.settings import Count, LinearSchedule, Positive, Settings, checked
+from rl.common.validation import import_extra, require
 from rl.envs.ensure import EnvLike
-from rl.envs.vector import Lease
+from rl.envs.vector import Ownership
 from rl.errors import DivergenceError, EnvError
+from rl.files.text import PathLike
 from rl.run.algorithms import AnyAgent
 from rl.run.background import BackgroundLearner
 from rl.run.checkpoint_format import CHECKPOINTS, numbered_checkpoints
@@ -125,7 +125,7 @@ class _Loop:
         is_first = agent.peers.rank == 0
         # Ranks wait for each other at every update, so they can't wait for their own episodes too.
         self.waits_for_episodes = agent.data.collector.is_live and agent.peers.size == 1
-        has_period = getattr(agent.config, "update_period", None) or getattr(agent.config, "rollout_length", None)
+        has_period = agent.data.period is not None
         require(
             not (self.waits_for_episodes and has_period and agent.env.num_envs > 1),
             "several live environments pause together only if update_period or rollout_length is None",
@@ -188,7 +188,7 @@ class _Loop:
         agent = self.agent
         if self.checkpointer and agent.steps > self.checkpointer.saved_steps and agent.peers.size == 1:
             if self.is_collecting:
-                agent.env.claim(Lease.new_token())  # the episodes under way can't go on
+                agent.env.claim(Ownership.new_token())  # the episodes under way can't go on
             self.logger.add({})
             self._save()
 

@@ -7,8 +7,8 @@ import platform
 
 import torch
 
-from rl._settings import Count, checked
 from rl.algos.agent import Agent
+from rl.common.settings import Count, checked
 from rl.nn.encoders import has_image
 
 M_TRIM_THRESHOLD, M_MMAP_THRESHOLD = -1, -3  # glibc's names for mallopt
@@ -25,7 +25,7 @@ def best_threads(agent: Agent, cores: int | None = None) -> int:  # type: ignore
     config, cores = agent.config, cores or available_cores()
     if agent.device.type != "cpu":
         return 1
-    work = getattr(config, "batch_size", 1) * max(config.hidden, default=1) ** 2
+    work = (config.batch_size or 1) * max(config.hidden, default=1) ** 2
     wanted = 8 if has_image(agent.policy.observation_space) else work // WORK_PER_THREAD
     return max(min(wanted, cores), 1)
 

@@ -15,9 +15,9 @@ from gymnasium import spaces
 from torch import nn
 
 import rl
-from rl._settings import field_docs
-from rl._spaces import space_tree
-from rl._tree import leaves, to_numpy, to_tensors, tree_map
+from rl.common.settings import field_docs
+from rl.common.spaces import space_tree
+from rl.common.tree import leaves, to_numpy, to_tensors, tree_map
 from rl.errors import DivergenceError, UsageError
 from rl.eval import export_policy
 from rl.nn import Networks

@@ -154,10 +154,10 @@ def test_episode_info_defines_the_episode():
 def test_an_evaluation_in_mid_rollout_truncates_the_episode(length, obs):
     env = Counter(3)
     manager = RolloutDataManager(env, value_is_obs, "cpu", rollout_length=length, gamma=1, lambda_=1)
-    experience = manager._experience()
+    experience = manager.experience()
     assert [next(experience), next(experience)] == [None, None]
     rl_evaluate(env, zero_actor, 1)
-    manager._absorb(list(experience)[-1])
+    manager.absorb(list(experience)[-1])
     batch = manager.storage.batch
     assert batch["obs"].ravel().tolist() == obs
     assert batch["truncated"][:2].tolist() == [False, True] and batch["value_target"][:2].tolist() == [4, 3]

@@ -48,7 +48,7 @@ def assert_exact_resume(make_agent, stop, total):
     train(unbroken, total, "unbroken")
     train(broken, stop, "broken")
     collector = broken.data.collector
-    assert any(running and trail.length for running, trail in zip(collector.running, collector.trails, strict=True))
+    assert any(running and trail.length for running, trail in zip(collector.running, collector.records, strict=True))
     assert not same_weights("broken", "unbroken")
     episodes_before = len(episode_log("broken"))
     unbroken.close()

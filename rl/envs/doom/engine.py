@@ -15,7 +15,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from rl._support import import_extra, require
+from rl.common.validation import import_extra, require
 from rl.envs.doom.scenarios import Player
 from rl.envs.doom.watchdog import Watchdog
 from rl.envs.supervisor import ask_to_stop, supervised

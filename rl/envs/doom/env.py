@@ -8,8 +8,8 @@ import gymnasium as gym
 import numpy as np
 from numpy.typing import NDArray
 
-from rl._settings import checked
-from rl._support import require
+from rl.common.settings import checked
+from rl.common.validation import require
 from rl.envs.doom.engine import Engine
 from rl.envs.doom.maps import find_files
 from rl.envs.doom.scenarios import SCENARIOS, TICS_PER_STEP, Episode

@@ -3,7 +3,7 @@
 import os
 from pathlib import Path
 
-from rl._support import import_extra, require
+from rl.common.validation import import_extra, require
 
 LUMP_ENTRY_BYTES = 16
 WHERE_TO_GET_MAPS = (

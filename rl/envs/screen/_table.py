@@ -4,7 +4,7 @@ import math
 from collections.abc import Collection
 from typing import Any, NoReturn
 
-from rl._support import suggest
+from rl.common.validation import suggest
 from rl.errors import UsageError
 
 

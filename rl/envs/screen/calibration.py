@@ -10,14 +10,14 @@ from pathlib import Path
 import cv2
 import numpy as np
 
-from rl._support import require
-from rl._text import PathLike
+from rl.common.validation import require
 from rl.envs.screen.conditions import Readings
 from rl.envs.screen.frames import FrameSource, Image
 from rl.envs.screen.profile import Profile, Region
 from rl.envs.screen.profile_file import load_profile
 from rl.envs.screen.readings import Reader, bar_mask, crop
 from rl.errors import UsageError
+from rl.files.text import PathLike
 
 _BAR_COLOUR, _TEXT_COLOUR, _MATCH_COLOUR = (0, 255, 255), (255, 255, 0), (255, 0, 255)
 _PLAIN_COLOUR = (255, 255, 255)

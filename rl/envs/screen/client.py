@@ -7,7 +7,7 @@ from typing import Any
 
 import requests
 
-from rl._support import require
+from rl.common.validation import require
 from rl.envs.screen.profile import Profile
 from rl.envs.screen.tokens import DEFAULT_PORT, load_token
 from rl.errors import EnvError, UsageError

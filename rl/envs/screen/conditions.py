@@ -5,7 +5,7 @@ import re
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 
-from rl._support import require, suggest
+from rl.common.validation import require, suggest
 from rl.errors import UsageError
 
 # A bar reads as the share that is filled; a text reads as whether it is on the screen.

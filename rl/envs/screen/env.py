@@ -8,8 +8,7 @@ import cv2
 import gymnasium as gym
 import numpy as np
 
-from rl._support import require
-from rl._text import PathLike
+from rl.common.validation import require
 from rl.envs.clock import Clock
 from rl.envs.screen import rules
 from rl.envs.screen.client import HostClient, HostLost, Status
@@ -18,6 +17,7 @@ from rl.envs.screen.frames import FrameSource, Image
 from rl.envs.screen.lobby import Lobby, report
 from rl.envs.screen.profile_file import load_profile
 from rl.envs.screen.readings import BackgroundReader, Reader
+from rl.files.text import PathLike
 
 
 class _Interrupted(Exception):

@@ -12,7 +12,7 @@ import cv2
 import numpy as np
 from numpy.typing import NDArray
 
-from rl._support import import_extra, require
+from rl.common.validation import import_extra, require
 from rl.envs.clock import Clock
 from rl.envs.screen.profile import Screen
 from rl.errors import EnvError, UsageError

@@ -5,7 +5,7 @@ import subprocess
 import sys
 from collections.abc import Callable
 
-from rl._support import require
+from rl.common.validation import require
 from rl.envs.screen._guard_process import end_group
 from rl.envs.screen.guard import own_group
 from rl.envs.screen.profile import Game

@@ -7,8 +7,7 @@ import socket
 import sys
 import threading
 
-from rl._support import import_extra, require
-from rl._text import PathLike
+from rl.common.validation import import_extra, require
 from rl.envs.screen.game import GameProcess
 from rl.envs.screen.guard import Guard
 from rl.envs.screen.keys import Keys
@@ -16,6 +15,7 @@ from rl.envs.screen.profile_file import load_profile
 from rl.envs.screen.tokens import load_token
 from rl.envs.screen.window import find_window
 from rl.errors import UsageError
+from rl.files.text import PathLike
 
 
 def serve(profile: PathLike, *, address: str, port: int) -> None:

@@ -2,7 +2,7 @@
 
 import string
 
-from rl._support import import_extra
+from rl.common.validation import import_extra
 from rl.envs.screen._guard_process import key_code
 from rl.errors import UsageError
 

@@ -4,8 +4,7 @@ import os
 import re
 from pathlib import Path
 
-from rl._support import require, suggest
-from rl._text import PathLike, read_toml
+from rl.common.validation import require, suggest
 from rl.envs.screen._table import Table
 from rl.envs.screen.conditions import ALWAYS, NEVER, Condition, parse_condition
 from rl.envs.screen.keyboard import KEY_NAMES
@@ -26,6 +25,7 @@ from rl.envs.screen.profile import (
     Text,
 )
 from rl.errors import UsageError
+from rl.files.text import PathLike, read_toml
 
 FORMAT = 1
 _SHIPPED = Path(__file__).parent / "profiles"

@@ -11,7 +11,7 @@ import cv2
 import numpy as np
 import pytesseract
 
-from rl._support import require
+from rl.common.validation import require
 from rl.envs.screen.conditions import Readings
 from rl.envs.screen.frames import Image
 from rl.envs.screen.profile import Bar, Profile, Region

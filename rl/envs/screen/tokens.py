@@ -5,9 +5,9 @@ import re
 import secrets
 from pathlib import Path
 
-from rl._support import require
-from rl._text import read_text
+from rl.common.validation import require
 from rl.errors import UsageError
+from rl.files.text import read_text
 
 DEFAULT_PORT = 8642
 

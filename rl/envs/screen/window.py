@@ -6,7 +6,7 @@ import sys
 import threading
 from typing import Any, Protocol
 
-from rl._support import import_extra
+from rl.common.validation import import_extra
 
 
 class Window(Protocol):

@@ -7,8 +7,8 @@ import gymnasium as gym
 import numpy as np
 from numpy.typing import NDArray
 
-from rl._settings import Count, Positive, checked
-from rl._support import require
+from rl.common.settings import Count, Positive, checked
+from rl.common.validation import require
 from rl.envs.torcs import car
 from rl.envs.torcs.client import Client
 from rl.envs.torcs.process import split_command

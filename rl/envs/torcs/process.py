@@ -10,7 +10,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import IO
 
-from rl._support import require
+from rl.common.validation import require
 from rl.envs.supervisor import ask_to_stop, supervised
 from rl.errors import UsageError
 

@@ -7,7 +7,7 @@ from typing import TypeAlias
 
 import torch
 
-from rl._support import require
+from rl.common.validation import require
 from rl.errors import UsageError
 
 Device: TypeAlias = str | torch.device

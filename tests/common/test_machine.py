@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from rl._machine import resolve_device
+from rl.common.machine import resolve_device
 from rl.errors import UsageError
 
 

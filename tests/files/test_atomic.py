@@ -2,8 +2,8 @@ import os
 
 import pytest
 
-from rl._files import write_json
 from rl.errors import UsageError
+from rl.files.atomic import write_json
 
 
 def test_a_failed_write_keeps_the_old_file(tmp_path):

@@ -7,7 +7,7 @@ import pytest
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
-from rl._settings import Count, Fraction, LinearSchedule, Positive, Schedule, Settings, field_docs
+from rl.common.settings import Count, Fraction, LinearSchedule, Positive, Schedule, Settings, field_docs
 from rl.errors import UsageError
 
 quick = settings(max_examples=100, derandomize=True, deadline=None, database=None, suppress_health_check=[*HealthCheck])

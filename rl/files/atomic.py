@@ -8,8 +8,8 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from rl._text import PathLike
 from rl.errors import UsageError
+from rl.files.text import PathLike
 
 
 @contextlib.contextmanager

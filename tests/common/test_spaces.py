@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 from gymnasium import spaces
 
-from rl._spaces import space_from_json, space_to_json, space_tree, zeros
-from rl._tree import take
+from rl.common.spaces import space_from_json, space_to_json, space_tree, zeros
+from rl.common.tree import take
 from rl.errors import UsageError
 
 SPACES = [

@@ -8,8 +8,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from rl._csv import CsvLog, Table
 from rl.errors import UsageError
+from rl.files.tables import CsvLog, Table
 
 
 @pytest.fixture
@@ -128,7 +128,7 @@ def test_any_text_survives_widening_and_reopening(tmp_path_factory, rows):
 
 def test_flushed_rows_outlive_an_abrupt_exit(path):
     code = (
-        "import os, sys; from rl._csv import CsvLog; log = CsvLog(sys.argv[1])\n"
+        "import os, sys; from rl.files.tables import CsvLog; log = CsvLog(sys.argv[1])\n"
         "for i in range(5): log.append({'a': i})\n"
         "log.flush(); os._exit(0)"
     )

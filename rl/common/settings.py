@@ -14,7 +14,7 @@ from typing import Annotated, Any, Literal, Self, Union, get_args, get_origin, g
 
 import numpy as np
 
-from rl._support import require, suggest
+from rl.common.validation import require, suggest
 from rl.errors import UsageError
 
 

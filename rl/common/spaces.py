@@ -5,8 +5,8 @@ from typing import Any, TypeAlias
 import numpy as np
 from gymnasium import spaces
 
-from rl._support import require
-from rl._tree import Array, Tree, leaves, tree_map
+from rl.common.tree import Array, Tree, leaves, tree_map
+from rl.common.validation import require
 from rl.errors import UsageError
 
 Space: TypeAlias = spaces.Space[Any]

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 import torch
 
-from rl._tree import leaves, to_numpy, to_tensors, tree_map
+from rl.common.tree import leaves, to_numpy, to_tensors, tree_map
 
 
 def test_dicts_are_matched_by_key_and_not_by_order():

@@ -1,0 +1,1 @@
+"""What every layer uses: settings, nested observations, spaces, devices and argument checks."""

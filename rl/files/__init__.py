@@ -1,0 +1,1 @@
+"""Reading text and CSV files, and writing files whole."""
