@@ -65,8 +65,11 @@ class DataManager:
                 self.absorb(item)
         return self.steps - before
 
-    def continue_from(self, old: Self, keep_buffer: bool) -> None:
-        """Go on from the manager of the agent's previous environment."""
+    def continue_from(self, old: Self, keep_buffer: bool, warm_up: bool = False) -> None:
+        """Go on from the manager of the agent's previous environment.
+
+        With `warm_up`, a replay manager plays another `learning_starts` random steps before learning goes on.
+        """
         self.steps = self.collector.steps = old.steps
         self.collector.stopwatch.seconds.update(old.collector.stopwatch.seconds)
 

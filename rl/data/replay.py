@@ -78,8 +78,22 @@ class ReplayBufferDataManager(DataManager):
             Hindsight(env, strategy, checked("hindsight_share", hindsight_share, Fraction)) if strategy else None
         )
         self._rng = np.random.default_rng(None if seed is None else [seed, 1])
-        self.warm_up_left = self.learning_starts
+        self._random_since = self._filling_since = 0  # the steps at which each kind of warm-up began
+
+    @property
+    def random_steps_left(self) -> int:
+        """How many more transitions should be played with random actions."""
+        return max(self._random_since + self.learning_starts - self.steps, 0)
+
+    @property
+    def learning_starts_at(self) -> int:
+        """The value of `steps` at which learning starts, or starts again after the buffer was dropped."""
+        return self._filling_since + self.learning_starts
+
+    @property
+    def warm_up_left(self) -> int:
         """How many more transitions must be collected before learning starts."""
+        return max(self.learning_starts_at - self.steps, 0)
 
     @property
     def period(self) -> int | None:
@@ -130,7 +144,6 @@ class ReplayBufferDataManager(DataManager):
             for step in steps:
                 taken += 1
                 self.steps += len(step.lanes)
-                self.warm_up_left = max(self.warm_up_left - len(step.lanes), 0)
                 yield step
 
     def absorb(self, item: Step) -> None:
@@ -144,8 +157,10 @@ class ReplayBufferDataManager(DataManager):
         lanes = np.array(item.lanes)
         self.buffer.ring.add(lanes, *(values if len(lanes) == self.nenv else take(values, lanes)))
 
-    def continue_from(self, old: Self, keep_buffer: bool) -> None:
-        super().continue_from(old, keep_buffer)
+    def continue_from(self, old: Self, keep_buffer: bool, warm_up: bool = False) -> None:
+        super().continue_from(old, keep_buffer, warm_up)
+        self._random_since = self.steps if warm_up else old._random_since
+        self._filling_since = old._filling_since if keep_buffer and not warm_up else self.steps
         if keep_buffer:
             require(
                 (old.nenv, old.buffer.obs_history_len) == (self.nenv, self.buffer.obs_history_len),
@@ -153,7 +168,7 @@ class ReplayBufferDataManager(DataManager):
                 "pass the same again, or keep_buffer=False",
             )
             self.buffer, self._priorities, self._admitted = old.buffer, old._priorities, old._admitted
-            self.warm_up_left, self._seen = old.warm_up_left, old._seen
+            self._seen = old._seen
 
     def state_dict(self) -> dict[str, Any]:
         stored = {
@@ -161,17 +176,21 @@ class ReplayBufferDataManager(DataManager):
             "priorities": self._priorities and self._priorities.state_dict(),
             "admitted": self._admitted,
             "seen": self._seen,
-            "warm_up_left": self.warm_up_left,
+            "filling_since": self._filling_since,
         }
-        return {**super().state_dict(), "rng": self._rng.bit_generator.state, "replay": stored}
+        own = {"rng": self._rng.bit_generator.state, "random_since": self._random_since, "replay": stored}
+        return {**super().state_dict(), **own}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         """Without the "replay" part, the buffer starts empty and `learning_starts` applies again."""
         super().load_state_dict(state)
         self._rng.bit_generator.state = state["rng"]
+        self._random_since, self._filling_since = state.get("random_since", 0), self.steps
         if stored := state.get("replay"):
             self.buffer.load_state_dict(stored["buffer"])
-            self.warm_up_left, self._seen = stored["warm_up_left"], stored["seen"]
+            self._seen = stored["seen"]
+            # Format 1 doesn't say when the buffer began to fill.
+            self._filling_since = stored.get("filling_since", max(self.steps - int(self.buffer.ring.counts.sum()), 0))
             if self._priorities and stored["priorities"]:
                 self._priorities.load_state_dict(stored["priorities"])
                 self._admitted = stored["admitted"]

@@ -129,8 +129,8 @@ class RolloutDataManager(DataManager):
             self._track_returns()
         self.compute_advantages()
 
-    def continue_from(self, old: Self, keep_buffer: bool) -> None:
-        super().continue_from(old, keep_buffer)
+    def continue_from(self, old: Self, keep_buffer: bool, warm_up: bool = False) -> None:
+        super().continue_from(old, keep_buffer, warm_up)
         self.return_norm = old.return_norm  # the critic has learned values on this scale
 
     def state_dict(self) -> dict[str, Any]:
