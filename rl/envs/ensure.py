@@ -10,7 +10,7 @@ from gymnasium.vector import SyncVectorEnv, VectorEnv
 
 from rl.common.settings import Count, Natural, Positive, checked
 from rl.common.validation import require
-from rl.envs.legacy import as_gymnasium
+from rl.envs.legacy import as_gymnasium, is_vector
 from rl.envs.local import LocalVecEnv
 from rl.envs.lockstep import GymnasiumVecEnv, SB3StyleVecEnv
 from rl.envs.recipe import EnvRecipe
@@ -39,28 +39,38 @@ def ensure_vec_env(
     Closing the result closes the environments that it made, and leaves open those it was given.
     """
     num_envs = checked("num_envs", num_envs, Count | None)
+    result = ensure_copies(env, num_envs, workers=workers, start_method=start_method, timeout=timeout)
+    if num_envs not in (None, result.num_envs):
+        if result is not env:
+            result.close()
+        fix = "pass an id or a factory"
+        if is_source(env):
+            fix = "vector environments can't be combined, so give the number to their factory"
+        raise UsageError(
+            f"num_envs is {num_envs}, but {result.num_envs} environments were given: {fix}, or set num_envs to None"
+        )
+    return result
+
+
+def ensure_copies(
+    env: EnvLike, count: int | None, *, workers: int = 0, start_method: str | None = None, timeout: float = 300.0
+) -> VecEnv:
+    """As `ensure_vec_env`, but `count` applies only to an id or a factory that makes single environments."""
     workers = checked("workers", workers, Natural)
     source = EnvRecipe(id=env) if isinstance(env, str) else env
     parts = list(source) if isinstance(source, list | tuple) else [source]
     parts = [EnvRecipe(id=part) if isinstance(part, str) else part for part in parts]
     require(parts, "the list of environments is empty")
     if is_source(source):
-        parts *= num_envs or 1
+        parts *= count or 1
     if workers:
         require(all(map(is_source, parts)), "workers make their own environments: pass an id or factories")
         factories = [part._bound() if isinstance(part, EnvRecipe) else part for part in parts]
         result: VecEnv = WorkerVecEnv(factories, workers, start_method, checked("timeout", timeout, Positive))
     else:
-        result = _in_this_process(parts)
+        result = _in_this_process(parts, are_copies=is_source(source))
     if is_source(source):
         result.source = source
-    if num_envs not in (None, result.num_envs):
-        if result is not env:
-            result.close()
-        raise UsageError(
-            f"num_envs is {num_envs}, but {result.num_envs} environments were given: pass an id or a factory, "
-            "or set num_envs to None"
-        )
     return result
 
 
@@ -69,7 +79,7 @@ def is_source(env: EnvLike) -> bool:
     return isinstance(env, str) or inspect.isclass(env) or (callable(env) and not hasattr(env, "step"))
 
 
-def _in_this_process(parts: Sequence[Callable[[], Any] | Any]) -> VecEnv:
+def _in_this_process(parts: Sequence[Callable[[], Any] | Any], *, are_copies: bool) -> VecEnv:
     envs: list[gym.Env[Any, Any]] = []
     owned = []
     with contextlib.ExitStack() as on_failure:
@@ -79,8 +89,8 @@ def _in_this_process(parts: Sequence[Callable[[], Any] | Any]) -> VecEnv:
             is_new = env is not part and hasattr(env, "__dict__") and not Ownership.is_known(env)
             if is_new and hasattr(env, "close") and not inspect.isclass(env):
                 on_failure.callback(env.close)
-            if isinstance(env, VectorEnv) or (hasattr(env, "num_envs") and not isinstance(env, gym.Env)):
-                require(len(parts) == 1, "vector environments can't be combined: pass one, with num_envs=None")
+            if is_vector(env):
+                require(are_copies or len(parts) == 1, "vector environments can't be combined: pass one")
                 result = _adapt_vector(env, owned=is_new)
                 break
             envs.append(as_gymnasium(env))

@@ -10,6 +10,13 @@ from rl.common.validation import accepts, require
 from rl.envs.vector import Info, Outcome, Ownership
 
 
+def is_vector(env: Any) -> bool:
+    """Whether `env` steps a batch of environments. Isaac Lab's do, though their class is `gymnasium.Env`."""
+    if isinstance(env, gym.Env):
+        return all(hasattr(env.unwrapped, name) for name in ("num_envs", "single_observation_space"))
+    return isinstance(env, gym.vector.VectorEnv) or hasattr(env, "num_envs")
+
+
 def as_gymnasium(env: Any) -> gym.Env[Any, Any]:
     if isinstance(env, gym.Env) and accepts(env.reset, "seed"):
         return env
