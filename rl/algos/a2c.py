@@ -39,8 +39,12 @@ class A2C(OnPolicyAgent[A2CConfig]):
 
     def update(self) -> dict[str, float]:
         (batch,) = self.data.sampler()
-        self.optimizer.minimize(self.loss(batch, self.policy.evaluate(batch)))
+        self.gradient_step(batch)
         return self.finish_update()
+
+    def gradient_step(self, batch: Batch) -> None:
+        """Learn from one rollout."""
+        self.optimizer.minimize(self.loss(batch, self.policy.evaluate(batch)))
 
     def loss(self, batch: Batch, evaluation: Evaluation) -> Tensor:
         """The loss of one rollout. Override it to add a term."""

@@ -1,29 +1,35 @@
 """What every algorithm has: environments, a policy, generators of its own, metrics and a state to save."""
 
+import contextlib
 import dataclasses
 import math
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
-from typing import Any, ClassVar, Generic, TypeVar, cast
+from typing import Any, ClassVar, Generic, TypeAlias, TypeVar, cast
 
 import numpy as np
 import torch
 from gymnasium import spaces
 from torch import Tensor, nn
 
+from rl.algos.changes import changed_settings, require_optimizers_follow, state_to_drop
 from rl.algos.checks import check_config, check_networks, require_same_spaces
-from rl.algos.state import is_state, restored, state_of
+from rl.algos.optimizers import check_optimizer_settings, make_adam
+from rl.algos.randomness import GlobalRandomState, with_own_random_state
+from rl.algos.state import load_state, setup_of, state_of
 from rl.common.machine import Device, resolve_device
-from rl.common.settings import Count, Fraction, Natural, Positive, Schedule, checked
+from rl.common.settings import Count, Decay, Fraction, Natural, NonNegative, Positive, Schedule, checked
 from rl.common.spaces import Space, require_action_space, space_tree
 from rl.common.validation import require
 from rl.data.episodes import Episode
 from rl.data.manager import DataManager
+from rl.data.replay import ReplayBufferDataManager
 from rl.envs.ensure import EnvLike, ensure_vec_env, is_source
 from rl.errors import DivergenceError
 from rl.nn.architecture import Architecture, NetworkConfig, Networks
-from rl.nn.optimizer import Adam
+from rl.nn.layers import evaluation_mode
+from rl.nn.optimizer import Adam, add_minimize, current_lr, parameters_of
 from rl.nn.peers import ALONE, Peers
 from rl.nn.policies import Policy
 
@@ -38,6 +44,10 @@ class AgentConfig(NetworkConfig):
     """How many processes share the environments. 0 steps them in this one."""
     lr: Positive | Schedule = 3e-4
     """Adam's learning rate: a number, or a function of `agent.steps`."""
+    betas: tuple[Decay, Decay] = (0.9, 0.999)
+    """Adam's decay rates for the mean and the mean square of the gradient."""
+    weight_decay: NonNegative = 0.0
+    """Adam's L2 penalty on the networks' parameters, as in torch.optim.Adam."""
     gamma: Fraction = 0.99
     """The discount on future rewards."""
     max_grad_norm: Positive | None = None
@@ -54,6 +64,7 @@ class AgentConfig(NetworkConfig):
 ConfigT = TypeVar("ConfigT", bound=AgentConfig)
 PolicyT = TypeVar("PolicyT", bound=Policy)
 Network = TypeVar("Network", bound=nn.Module)
+_ALREADY_ACTING = contextlib.nullcontext()
 
 
 class Agent(Generic[ConfigT, PolicyT]):
@@ -62,13 +73,30 @@ class Agent(Generic[ConfigT, PolicyT]):
     `seed` fixes everything; None draws one. `networks` brings your own encoder or heads. `distributed` makes
     this agent one rank of torch.distributed's process group.
 
-    Every attribute that has a `state_dict`, or is a tensor, an array, a number or a random generator, is saved
-    and resumed. So is a list, tuple or dict of those.
+    Every attribute that is data or has a `state_dict` is saved and resumed. Any other gets a warning at the first
+    save, unless its class lists it in `unsaved_attributes`.
     """
 
     name: ClassVar[str]
     config_class: ClassVar[type[AgentConfig]]
     action_spaces: ClassVar[tuple[type[Space], ...]]
+    saved_attributes: ClassVar[tuple[str, ...]] = (
+        *("policy", "data", "generator", "seed", "env_changes", "_data_seed", "_random_state"),
+    )
+    """What this class saves, beside what its parents do. It is an error if one of these can't be saved."""
+    unsaved_attributes: ClassVar[tuple[str, ...]] = (
+        *("config", "device", "networks", "peers", "env", "unsaved_attributes", "_own_env", "_acting_policy"),
+        *("_records", "_is_collecting", "_built", "_warned_unsaved", "_changed_settings"),
+    )
+    """What this class doesn't save, beside what its parents don't."""
+    env_changes = 0
+    """How many times `set_env` has been called."""
+
+    def __init_subclass__(cls, **options: Any) -> None:
+        super().__init_subclass__(**options)
+        for name, method in ("collect", cls.collect), ("update", cls.update):
+            if (wrapped := with_own_random_state(method)) is not method:
+                setattr(cls, name, wrapped)
 
     def __init__(
         self,
@@ -91,7 +119,13 @@ class Agent(Generic[ConfigT, PolicyT]):
         self.networks: Networks = checked("networks", networks or Networks(), Networks)
         self.peers = Peers.of_process_group() if distributed else ALONE
         weight_seed = int(np.random.SeedSequence(self.seed).generate_state(1)[0])
-        noise_seed, self._data_seed = np.random.SeedSequence([self.seed, self.peers.rank, 1]).generate_state(2).tolist()
+        seeds = np.random.SeedSequence([self.seed, self.peers.rank, 1]).generate_state(3).tolist()
+        noise_seed, self._data_seed, dropout_seed = seeds
+        self._random_state = GlobalRandomState(self.device, dropout_seed)
+        self._acting_policy: PolicyT | None = None
+        self._is_collecting = False
+        self._warned_unsaved: set[str] = set()
+        self._changed_settings: dict[str, Any] = {}
         self.generator = torch.Generator(self.device).manual_seed(noise_seed)
         self._records: defaultdict[str, list[Tensor]] = defaultdict(list)
         self.env = ensure_vec_env(env, num_envs=config.num_envs, workers=config.workers)
@@ -105,12 +139,25 @@ class Agent(Generic[ConfigT, PolicyT]):
                 )
                 self.policy: PolicyT = self.place(self.make_policy(architecture, config))
                 self.build(architecture)
-            check_networks(vars(self))
+            for part in vars(self).values():
+                if isinstance(part, torch.optim.Optimizer) and not isinstance(part, Adam):
+                    self.peers.share_weights(parameters_of(part))
+            check_networks(self, architecture)
+            check_optimizer_settings(self)
             self.data = self.make_data(self._data_seed)
         except BaseException:
             Agent.close(self)
             raise
-        self._acting_policy: PolicyT | None = None
+        self._built = setup_of(self)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if isinstance(value, torch.optim.Optimizer) and not hasattr(value, "minimize") and "peers" in vars(self):
+            add_minimize(value, self.config.max_grad_norm, self.peers)
+        super().__setattr__(name, value)
+
+    def __setstate__(self, attributes: dict[str, Any]) -> None:
+        for name, value in attributes.items():  # a copy of one of torch's optimisers has lost its `minimize`
+            setattr(self, name, value)
 
     @classmethod
     def make_policy(cls, architecture: Architecture, config: ConfigT) -> PolicyT:
@@ -136,7 +183,7 @@ class Agent(Generic[ConfigT, PolicyT]):
     @property
     def steps(self) -> int:
         """How many real transitions have been collected, by all ranks."""
-        return self.data.steps * self.peers.size
+        return self.data.steps * self.peers.size if hasattr(self, "data") else 0  # `build` comes before the data
 
     @property
     def episodes(self) -> list[Episode]:
@@ -165,13 +212,9 @@ class Agent(Generic[ConfigT, PolicyT]):
         """Move a network to the agent's device."""
         return place(network, self.device)
 
-    def make_optimizer(self, parameters: Iterable[Tensor], eps: float = 1e-8) -> Adam:
-        """Adam, with the config's `lr` and `max_grad_norm`, in step with any other ranks."""
-
-        def lr() -> float:
-            return self.current(self.config.lr)
-
-        return Adam(parameters, lr, eps=eps, max_grad_norm=self.config.max_grad_norm, peers=self.peers)
+    def make_optimizer(self, parameters: Iterable[Tensor] | Iterable[dict[str, Any]], eps: float = 1e-8) -> Adam:
+        """Adam for these parameters or groups, with the config's optimiser settings, in step with any other ranks."""
+        return make_adam(self, parameters, eps)
 
     def record(self, **values: Tensor | float) -> None:
         """Note values, whose means `report` returns. Unlike `.item()`, this doesn't wait for the device."""
@@ -187,10 +230,22 @@ class Agent(Generic[ConfigT, PolicyT]):
                 raise DivergenceError(
                     f"{name} is {value} at step {self.steps}: lower lr, or scale the observations and rewards"
                 )
-        return {**metrics, **extra, "lr": self.current(self.config.lr)}
+        optimizer = vars(self).get("optimizer") or vars(self).get("actor_optimizer")
+        lr = current_lr(optimizer) if isinstance(optimizer, torch.optim.Optimizer) else self.current(self.config.lr)
+        return {**metrics, **extra, "lr": lr}
 
-    def set_env(self, env: EnvLike, *, keep_optimizers: bool = True, keep_buffer: bool = True) -> None:
-        """Go on in another environment with the same spaces. The old one is closed if the agent made it."""
+    def set_env(
+        self, env: EnvLike, *, keep_optimizers: bool = True, keep_buffer: bool = True, warm_up: bool | None = None
+    ) -> None:
+        """Go on in another environment with the same spaces. The old one is closed if the agent made it.
+
+        With `warm_up`, a replay algorithm starts there with `learning_starts` random actions. By default it does so
+        when the buffer is not kept.
+        """
+        require(
+            not warm_up or isinstance(self.data, ReplayBufferDataManager),
+            f"{type(self).__name__} has no random warm-up: leave out warm_up",
+        )
         can_be_made = all(map(is_source, env if isinstance(env, list | tuple) else [env]))
         workers = self.config.workers if can_be_made else 0
         new = ensure_vec_env(env, num_envs=self.env.num_envs if is_source(env) else None, workers=workers)
@@ -199,13 +254,14 @@ class Agent(Generic[ConfigT, PolicyT]):
             require_same_spaces(self.policy, new.single_observation_space, new.single_action_space)
             self.env = new
             data = self.make_data(self._data_seed + self.data.steps + 1)
-            data.continue_from(self.data, keep_buffer)
+            data.continue_from(self.data, keep_buffer, not keep_buffer if warm_up is None else warm_up)
         except BaseException:
             vars(self).update(before)  # `make_data` may have replaced more, such as the exploration noise
             if new is not env:
                 new.close()
             raise
         self.data, self.config = data, dataclasses.replace(self.config, num_envs=new.num_envs, workers=workers)
+        self.env_changes += 1
         for part in () if keep_optimizers else vars(self).values():
             if isinstance(part, Adam):
                 part.reset()
@@ -222,17 +278,35 @@ class Agent(Generic[ConfigT, PolicyT]):
 
     def state_dict(self) -> dict[str, Any]:
         """All that an exact resume needs. Its tensors and arrays are the agent's own, not copies."""
-        parts = {name: part for name, part in vars(self).items() if is_state(part) and part is not self._acting_policy}
-        return dict(state_of(parts))
+        return state_of(self, self._built, self._warned_unsaved)
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         """Take over a `state_dict`, and bring the environments to where they were."""
-        for name, saved in state.items():
-            part = getattr(self, name, None)
-            if isinstance(part, torch.Generator) and len(saved) != len(part.get_state()):  # from another kind of device
-                part.manual_seed(self._data_seed + state["data"]["steps"])
-            else:
-                setattr(self, name, restored(part, saved, self.device))
+        changed, self._changed_settings = self._changed_settings, {}
+        dropped = state_to_drop(self, changed)
+        load_state(self, {name: part for name, part in state.items() if name not in dropped})
+        require_optimizers_follow(self, changed)
+
+    def apply_changed_settings(self, stored_config: Mapping[str, Any]) -> None:
+        """Before `load_state_dict`, give the `to_dict()` of the config that the state was saved with.
+
+        Each setting that differs in this agent's config then takes effect, or is refused by name.
+        """
+        self._changed_settings = changed_settings(self, stored_config)
+        state_to_drop(self, self._changed_settings)
+
+    @contextlib.contextmanager
+    def _collecting(self) -> Iterator[None]:
+        """Evaluation mode for a whole collection, which spares each step the switch."""
+        self._is_collecting = True
+        try:
+            with evaluation_mode(self.acting_policy):
+                yield
+        finally:
+            self._is_collecting = False
+
+    def _acting(self) -> contextlib.AbstractContextManager[None]:
+        return _ALREADY_ACTING if self._is_collecting else evaluation_mode(self.acting_policy)
 
     @classmethod
     def _check_spaces(cls, observation_space: Space, action_space: Space) -> None:
@@ -247,6 +321,9 @@ class Agent(Generic[ConfigT, PolicyT]):
             f"{cls.__name__} needs {' or '.join(kind.__name__ for kind in cls.action_spaces)} actions, "
             f"but the environment's are {action_space}: use {others}",
         )
+
+
+AnyAgent: TypeAlias = Agent[Any, Any]
 
 
 def place(network: Network, device: torch.device) -> Network:

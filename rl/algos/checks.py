@@ -1,8 +1,9 @@
 """Refuses settings that would silently do nothing."""
 
+import inspect
 import warnings
-from collections.abc import Mapping
-from typing import Any
+from types import CodeType
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor, nn
@@ -10,11 +11,13 @@ from torch import Tensor, nn
 from rl.common.settings import Settings
 from rl.common.spaces import Space, space_tree
 from rl.common.validation import require
-from rl.nn.architecture import Tower
+from rl.nn.architecture import Architecture
 from rl.nn.encoders import has_image
-from rl.nn.mlp import MLP
-from rl.nn.optimizer import Adam
+from rl.nn.optimizer import parameters_of
 from rl.nn.policies import Policy
+
+if TYPE_CHECKING:
+    from rl.algos.agent import AnyAgent
 
 
 def only_with(config: Settings, is_met: object, condition: str, *settings: str) -> None:
@@ -44,25 +47,42 @@ def require_same_spaces(policy: Policy, observation_space: Space, action_space: 
     )
 
 
-def check_networks(parts: Mapping[str, Any]) -> None:
-    """Given an agent's attributes, refuse settings that no network uses, and warn of networks that nothing trains."""
-    config, policy = parts["config"], parts["policy"]
-    networks = {name: part for name, part in parts.items() if isinstance(part, nn.Module)}
-    modules = nn.ModuleList(networks.values()).modules()
-    has_heads = any(isinstance(module, Tower) and isinstance(module.head, MLP) for module in modules)
-    has_cnn = has_image(policy.observation_space) and parts["networks"].encoder is None
+def library_setting(agent: "AnyAgent", name: str, default: Any) -> Any:
+    """A setting that release 1 lacked. Where a user's classes declare and read one of that name, it is theirs."""
+    is_declared = any(name in inspect.get_annotations(parent) for parent in _users_classes(type(agent.config)))
+    return default if is_declared and is_read_by_subclass(agent, name) else vars(agent.config).get(name, default)
+
+
+def is_read_by_subclass(agent: "AnyAgent", name: str) -> bool:
+    def reads(code: CodeType) -> bool:
+        return name in code.co_names or any(reads(inner) for inner in code.co_consts if isinstance(inner, CodeType))
+
+    members = [member for parent in _users_classes(type(agent)) for member in vars(parent).values()]
+    methods = [inspect.unwrap(member) for member in members if inspect.isfunction(member)]
+    return any(reads(method.__code__) for method in methods if inspect.isfunction(method))
+
+
+def _users_classes(kind: type) -> list[type]:
+    return [parent for parent in kind.__mro__ if not parent.__module__.startswith("rl.")]
+
+
+def check_networks(agent: "AnyAgent", architecture: Architecture) -> None:
+    """Refuse settings that no network uses, and warn of networks that nothing trains."""
+    config, policy, custom = agent.config, agent.policy, agent.networks
+    built_in = {role for role, head in (("actor", custom.actor), ("critic", custom.critic)) if head is None}
+    # A policy that is not made of towers may use these settings in its own way.
+    has_heads = bool(architecture.roles & built_in) or not architecture.roles
+    has_cnn = has_image(policy.observation_space) and custom.encoder is None
     only_with(config, has_heads, "a built-in actor or critic", "hidden", "activation")
     only_with(config, has_heads or has_cnn, "a built-in network", "layer_norm")
     only_with(config, has_cnn, "the built-in image encoder", "image_features")
     only_with(config, policy.normalizer.enabled, "Box observations other than images", "norm_obs")
+    only_with(config, "critic" in architecture.roles, "an algorithm with a critic", "critic_only")
 
-    groups = [part.parameters for part in parts.values() if isinstance(part, Adam)]
-    for part in parts.values():
-        if isinstance(part, torch.optim.Optimizer):
-            groups += [group["params"] for group in part.param_groups]
-    trained = {parameter for group in groups for parameter in group}
-    for name, part in parts.items():
-        own = networks[name].parameters() if name in networks else [part] * isinstance(part, Tensor)
+    optimizers = [part for part in vars(agent).values() if isinstance(part, torch.optim.Optimizer)]
+    trained = {parameter for optimizer in optimizers for parameter in parameters_of(optimizer)}
+    for name, part in vars(agent).items():
+        own = part.parameters() if isinstance(part, nn.Module) else [part] if isinstance(part, Tensor) else []
         if any(parameter.requires_grad and parameter not in trained for parameter in own):
             message = f"no optimiser trains self.{name}: give it to one in build(), or call requires_grad_(False)"
             warnings.warn(message, stacklevel=3)

@@ -38,6 +38,7 @@ class DDPG(OffPolicyAgent[ConfigT, DeterministicPolicy]):
     name = "ddpg"
     config_class = DDPGConfig
     action_spaces = (spaces.Box,)
+    saved_attributes = "critics", "target_actor", "target_critics", "actor_optimizer", "critic_optimizer", "noise"
     num_critics = 1
 
     @classmethod
@@ -64,10 +65,14 @@ class DDPG(OffPolicyAgent[ConfigT, DeterministicPolicy]):
 
     def update(self) -> dict[str, float]:
         for batch in self.batches():
-            features = self.critics.encoder(batch["obs"])
-            self.critic_optimizer.minimize(self.critic_loss(batch, features))
-            self.update_actor_and_targets(batch, detach(features))
+            self.gradient_step(batch)
         return self.report()
+
+    def gradient_step(self, batch: Batch) -> None:
+        """Step the critics, then the actor and the targets."""
+        features = self.critics.encoder(batch["obs"])
+        self.critic_optimizer.minimize(self.critic_loss(batch, features))
+        self.update_actor_and_targets(batch, detach(features))
 
     def update_actor_and_targets(self, batch: Batch, features: Tree) -> None:
         """What follows each step of the critics."""

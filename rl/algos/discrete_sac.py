@@ -38,6 +38,7 @@ class DiscreteSAC(OffPolicyAgent[DiscreteSACConfig, CategoricalPolicy]):
     name = "discrete-sac"
     config_class = DiscreteSACConfig
     action_spaces = (spaces.Discrete,)
+    saved_attributes = "critics", "target_critics", "log_temperature", "actor_optimizer", "critic_optimizer"
 
     @classmethod
     def make_policy(cls, architecture: Architecture, config: DiscreteSACConfig) -> CategoricalPolicy:
@@ -61,11 +62,15 @@ class DiscreteSAC(OffPolicyAgent[DiscreteSACConfig, CategoricalPolicy]):
 
     def update(self) -> dict[str, float]:
         for batch in self.batches():
-            features = self.critics.encoder(batch["obs"])
-            self.critic_optimizer.minimize(self.critic_loss(batch, features))
-            self.actor_optimizer.minimize(self.actor_loss(batch, detach(features)))
-            self.target_critics.update(self.config.tau)
+            self.gradient_step(batch)
         return self.report(temperature=math.exp(self.log_temperature.item()), target_entropy=self.target_entropy)
+
+    def gradient_step(self, batch: Batch) -> None:
+        """Step the critics, then the actor and the temperature, then the targets."""
+        features = self.critics.encoder(batch["obs"])
+        self.critic_optimizer.minimize(self.critic_loss(batch, features))
+        self.actor_optimizer.minimize(self.actor_loss(batch, detach(features)))
+        self.target_critics.update(self.config.tau)
 
     def critic_loss(self, batch: Batch, features: Tree) -> Tensor:
         """(Q_i(s, a) - y)^2, where y = r + gamma V'(s')"""

@@ -42,6 +42,7 @@ class DQN(OffPolicyAgent[DQNConfig, GreedyPolicy]):
     name = "dqn"
     config_class = DQNConfig
     action_spaces = (spaces.Discrete,)
+    saved_attributes = "optimizer", "target"
 
     @classmethod
     def make_policy(cls, architecture: Architecture, config: DQNConfig) -> GreedyPolicy:
@@ -62,10 +63,14 @@ class DQN(OffPolicyAgent[DQNConfig, GreedyPolicy]):
 
     def update(self) -> dict[str, float]:
         for batch in self.batches():
-            self.optimizer.minimize(self.loss(batch))
+            self.gradient_step(batch)
             if self.updates % self.config.target_period == 0:
                 self.target.update(self.config.tau)
         return self.report(epsilon=self.current(self.config.epsilon))
+
+    def gradient_step(self, batch: Batch) -> None:
+        """Learn from one batch."""
+        self.optimizer.minimize(self.loss(batch))
 
     def loss(self, batch: Batch) -> Tensor:
         """huber(Q(s, a) - y), where y = r + gamma Q'(s', argmax_a' Q(s', a'))"""

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Literal, TypeVar
+from typing import ClassVar, Literal, TypeVar
 
 import torch
 from gymnasium import spaces
@@ -10,7 +10,7 @@ from torch import Tensor
 
 from rl.algos.agent import Agent, AgentConfig, PolicyT
 from rl.algos.checks import only_with
-from rl.common.settings import Count, Fraction, Natural, PositiveFraction, Schedule
+from rl.common.settings import Count, Fraction, Natural, Positive, PositiveFraction, Schedule
 from rl.common.spaces import Space
 from rl.common.tree import Batch, Tree, leaves
 from rl.common.validation import require
@@ -29,6 +29,8 @@ class OffPolicyConfig(AgentConfig):
     """The sizes of the actor's and the critic's hidden layers."""
     activation: Literal["tanh", "relu", "elu"] = "relu"
     """What follows each hidden layer."""
+    critic_lr: Positive | Schedule | None = None
+    """The learning rate of the critics, and of the encoder that they train. None is lr."""
     buffer_size: Count = 1_000_000
     """How many transitions the replay buffer holds, over all environments."""
     batch_size: Count = 256
@@ -64,6 +66,7 @@ def td_loss(errors: Tensor, weight: Tensor | None) -> Tensor:
 class OffPolicyAgent(Agent[ConfigT, PolicyT]):
     """Has a replay buffer in `data`. A subclass is laid out like `SAC`: it explores, and learns from `batches`."""
 
+    saved_attributes: ClassVar[tuple[str, ...]] = ("updates", "_learned_until")
     data: ReplayBufferDataManager
     updates = 0
     """How many gradient steps have been taken."""
@@ -107,7 +110,8 @@ class OffPolicyAgent(Agent[ConfigT, PolicyT]):
         )
 
     def collect(self) -> int:
-        return self.data.step_until_update() * self.peers.size
+        with self._collecting():
+            return self.data.step_until_update() * self.peers.size
 
     def explore(self, features: Tree) -> Tensor:
         """The actions to collect with, in the network's units."""
@@ -120,9 +124,9 @@ class OffPolicyAgent(Agent[ConfigT, PolicyT]):
                 f"{type(self).__name__} can't obey action masks: use ppo, or set use_action_masks to false"
             )
         policy = self.acting_policy
-        if self.steps < self.config.learning_starts:
+        if self.data.random_steps_left:
             return {"action": policy.actions.to_env(self.random_actions())}
-        with policy._acting():
+        with self._acting():
             return {"action": policy.actions.to_env(self.explore(policy.features(obs)))}
 
     def random_actions(self) -> Tensor:
@@ -146,7 +150,7 @@ class OffPolicyAgent(Agent[ConfigT, PolicyT]):
             batch["obs"], batch["next_obs"] = (policy.normalizer(batch["obs"]), policy.normalizer(batch["next_obs"]))
             batch["action"] = policy.actions.from_env(batch["action"])
             if "discount" not in batch:
-                batch["discount"] = torch.rsub(batch["terminated"], config.gamma, alpha=config.gamma)
+                batch["discount"] = config.gamma * (1 - batch["terminated"])
             self.updates += 1
             yield batch
 
@@ -156,7 +160,7 @@ class OffPolicyAgent(Agent[ConfigT, PolicyT]):
 
     def _gradient_steps_due(self) -> int:
         """How many gradient steps this update takes. The transitions so far then count as learned from."""
-        new = self.data.steps - max(self._learned_until, self.data.learning_starts)
+        new = self.data.steps - max(self._learned_until, self.data.learning_starts_at)
         self.skip_owed_updates()
         if self.acting_policy is not self.policy:
             return 1  # a background learner sets its own pace, and takes in new transitions between steps

@@ -13,6 +13,7 @@ from rl.common.tree import Batch, Tree
 from rl.data.rollout import RolloutDataManager
 from rl.nn.actor_critic import ActorCritic
 from rl.nn.architecture import Architecture
+from rl.nn.layers import evaluation_mode
 
 WHOLE_ROLLOUT = 2**30
 
@@ -23,6 +24,8 @@ class OnPolicyConfig(AgentConfig):
 
     rollout_length: Count | None = 2048
     """Steps from each environment for each update. None plays whole episodes, and updates between them."""
+    critic_lr: Positive | Schedule | None = None
+    """The learning rate of the critic's own layers. None is lr."""
     lambda_: Fraction = 0.95
     """GAE's trade of bias (0) for variance (1)."""
     value_coef: NonNegative = 0.5
@@ -52,6 +55,7 @@ class OnPolicyAgent(Agent[ConfigT, ActorCritic]):
     """Has `policy`, `optimizer`, and rollouts in `data`. A subclass adds `name`, `config_class` and `update`."""
 
     action_spaces = spaces.Discrete, spaces.MultiDiscrete, spaces.MultiBinary, spaces.Box
+    saved_attributes = ("optimizer",)
     data: RolloutDataManager
 
     @classmethod
@@ -92,13 +96,13 @@ class OnPolicyAgent(Agent[ConfigT, ActorCritic]):
         )
 
     def collect(self) -> int:
-        return self.data.rollout() * self.peers.size
+        with self._collecting():
+            return self.data.rollout() * self.peers.size
 
     def act(self, obs: Tree, state: Tensor | None = None, action_mask: Tensor | None = None) -> Batch:
         """The data manager's `act_fn`."""
-        policy = self.acting_policy
-        with policy._acting():
-            return policy.act(obs, state, action_mask, self.generator)
+        with self._acting():
+            return self.acting_policy.act(obs, state, action_mask, self.generator)
 
     def finish_update(self, **extra: float) -> dict[str, float]:
         """Report the metrics. Statistics change only now, so the update saw observations as the actor did."""
@@ -111,11 +115,10 @@ class OnPolicyAgent(Agent[ConfigT, ActorCritic]):
         return self.report(**extra)
 
     def _value(self, obs: Tree, state: Tensor | None = None) -> Tensor:
-        policy = self.acting_policy
-        with policy._acting():
-            return policy.value(obs, state)
+        with self._acting():
+            return self.acting_policy.value(obs, state)
 
     def _score(self, rollout: Batch) -> Batch:
-        with self.policy._acting():
+        with evaluation_mode(self.policy):
             evaluation = self.policy.evaluate(rollout)
         return {"log_prob": evaluation.log_prob, "value": evaluation.value}

@@ -25,16 +25,15 @@ class PPOConfig(OnPolicyConfig):
     clip_range: Positive | Schedule = 0.2
     """How far the probability ratio may move from 1 before it stops being rewarded."""
     value_clip_range: Positive | None = None
-    """Likewise for how far a value may move from the one in the rollout."""
+    """How far a value may move from the one in the rollout before it stops being rewarded."""
     target_kl: Positive | None = None
     """End an update early once a minibatch's KL divergence is over 1.5 times this."""
 
 
 def clipped_surrogate_loss(ratio: Tensor, advantage: Tensor, clip_range: float) -> Tensor:
     """-E[min(r A, clip(r, 1 - e, 1 + e) A)]"""
-    # The clipped term is the smaller one only where it is flat, so it needs no gradient.
-    clipped = ratio.detach().clamp(1 - clip_range, 1 + clip_range) * advantage
-    return -(ratio * advantage).clamp(max=clipped).mean()
+    clipped_ratio = ratio.clamp(1 - clip_range, 1 + clip_range)
+    return -torch.minimum(ratio * advantage, clipped_ratio * advantage).mean()
 
 
 def value_loss(value: Tensor, target: Tensor, old_value: Tensor, clip_range: float | None) -> Tensor:
@@ -57,20 +56,25 @@ class PPO(OnPolicyAgent[PPOConfig]):
     config_class = PPOConfig
 
     def update(self) -> dict[str, float]:
-        log_ratios = []
+        log_ratios: list[Tensor] = []
         for batch in self.batches():
-            evaluation = self.policy.evaluate(batch)
-            log_ratios.append(evaluation.log_prob.detach() - batch["log_prob"])
-            if self._moved_too_far(log_ratios[-1]):
+            if log_ratios and self._moved_too_far(batch):
                 break
-            self.optimizer.minimize(self.loss(batch, evaluation))
+            log_ratio, entropy = self.gradient_step(batch)
+            log_ratios.append(log_ratio)
 
         log_ratio = torch.cat(log_ratios)
-        is_clipped = log_ratio.expm1().abs() > self.current(self.config.clip_range)
-        self.record(
-            kl=approximate_kl(log_ratio), clip_fraction=is_clipped.float(), entropy=evaluation.distribution.entropy()
-        )
+        is_clipped = (log_ratio.exp() - 1).abs() > self.current(self.config.clip_range)
+        self.record(kl=approximate_kl(log_ratio), clip_fraction=is_clipped.float(), entropy=entropy)
         return self.finish_update()
+
+    def gradient_step(self, batch: Batch) -> tuple[Tensor, Tensor]:
+        """Learn from one minibatch. Returns its log-ratios and entropies before the step."""
+        evaluation = self.policy.evaluate(batch)
+        with torch.no_grad():
+            log_ratio, entropy = evaluation.log_prob - batch["log_prob"], evaluation.distribution.entropy()
+        self.optimizer.minimize(self.loss(batch, evaluation))
+        return log_ratio, entropy
 
     def batches(self) -> Iterator[Batch]:
         """The rollout in shuffled minibatches, `epochs` times over."""
@@ -85,11 +89,15 @@ class PPO(OnPolicyAgent[PPOConfig]):
         critic_loss = value_loss(evaluation.value, batch["value_target"], batch["value"], config.value_clip_range)
         self.record(actor_loss=actor_loss, critic_loss=critic_loss)
 
-        loss = actor_loss.add(critic_loss, alpha=config.value_coef)
+        loss = actor_loss + config.value_coef * critic_loss
         if entropy_coef := self.current(config.entropy_coef):
             loss = loss - entropy_coef * evaluation.distribution.entropy().mean()
         return loss
 
-    def _moved_too_far(self, log_ratio: Tensor) -> bool:
+    def _moved_too_far(self, batch: Batch) -> bool:
         limit = self.config.target_kl
-        return limit is not None and self.peers.mean(approximate_kl(log_ratio).item()) > 1.5 * limit
+        return limit is not None and self.peers.mean(self._kl(batch).item()) > 1.5 * limit
+
+    def _kl(self, batch: Batch) -> Tensor:
+        with torch.no_grad():
+            return approximate_kl(self.policy.evaluate(batch).log_prob - batch["log_prob"])

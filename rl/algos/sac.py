@@ -37,6 +37,7 @@ class SAC(OffPolicyAgent[SACConfig, SquashedGaussianPolicy]):
     name = "sac"
     config_class = SACConfig
     action_spaces = (spaces.Box,)
+    saved_attributes = "critics", "target_critics", "log_temperature", "actor_optimizer", "critic_optimizer"
 
     @classmethod
     def make_policy(cls, architecture: Architecture, config: SACConfig) -> SquashedGaussianPolicy:
@@ -62,12 +63,16 @@ class SAC(OffPolicyAgent[SACConfig, SquashedGaussianPolicy]):
 
     def update(self) -> dict[str, float]:
         for batch in self.batches():
-            features = self.critics.encoder(batch["obs"])
-            self.critic_optimizer.minimize(self.critic_loss(batch, features))
-            with self.critic_optimizer.frozen():
-                self.actor_optimizer.minimize(self.actor_loss(batch, detach(features)))
-            self.target_critics.update(self.config.tau)
+            self.gradient_step(batch)
         return self.report(temperature=math.exp(self.log_temperature.item()), target_entropy=float(self.target_entropy))
+
+    def gradient_step(self, batch: Batch) -> None:
+        """Step the critics, then the actor and the temperature, then the targets."""
+        features = self.critics.encoder(batch["obs"])
+        self.critic_optimizer.minimize(self.critic_loss(batch, features))
+        with self.critic_optimizer.frozen():
+            self.actor_optimizer.minimize(self.actor_loss(batch, detach(features)))
+        self.target_critics.update(self.config.tau)
 
     def critic_loss(self, batch: Batch, features: Tree) -> Tensor:
         """(Q_i(s, a) - y)^2, where y = r + gamma (min_i Q'_i(s', a') - alpha log pi(a'|s')) and a' ~ pi(s')"""

@@ -30,6 +30,7 @@ Positive = Annotated[float, Range("above 0", lambda value: value > 0)]
 NonNegative = Annotated[float, Range("of 0 or more", lambda value: value >= 0)]
 Fraction = Annotated[float, Range("from 0 to 1", lambda value: 0 <= value <= 1)]
 PositiveFraction = Annotated[float, Range("above 0 and at most 1", lambda value: 0 < value <= 1)]
+Decay = Annotated[float, Range("from 0 to below 1", lambda value: 0 <= value < 1)]
 Schedule = Callable[[int], float]
 
 CUSTOM_FUNCTION = "<function>"
@@ -78,7 +79,7 @@ class Settings:
 
     def to_dict(self) -> dict[str, Any]:
         """The settings as JSON values. A function other than a `LinearSchedule` is only marked as one."""
-        return {name: _to_json(getattr(self, name)) for name in _annotations(type(self))}
+        return {name: setting_to_json(getattr(self, name)) for name in _annotations(type(self))}
 
 
 def checked(name: str, value: Any, kind: Any, *, parse: bool = False) -> Any:
@@ -182,7 +183,7 @@ def _describe(kind: Any) -> str:
     return names.get(kind, "a table" if origin is dict else f"a {getattr(kind, '__name__', kind)}")
 
 
-def _to_json(value: Any) -> Any:
+def setting_to_json(value: Any) -> Any:
     if isinstance(value, LinearSchedule):
         return f"{value.start!r}:{value.end!r}:{value.steps}"
     if callable(value):

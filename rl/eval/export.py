@@ -25,6 +25,7 @@ def export_policy(policy: Policy, outfile: PathLike) -> None:
     The inputs are a batch of raw observations in the space's dtype, then `state` if the policy is recurrent, then
     `action_mask` if it trained with masks. The output is `action`, and for a recurrent policy also `next_state`.
     A `.pt2` takes them by position, with Dict observations as a dict. ONNX has an input for each leaf, as `obs.key`.
+    The `critic_only` keys are not inputs.
     """
     require(isinstance(policy, Policy), f"policy must be a policy, such as agent.policy, not {type(policy).__name__}")
     suffix = Path(outfile).suffix.lower()
@@ -32,10 +33,9 @@ def export_policy(policy: Policy, outfile: PathLike) -> None:
     if suffix == ".onnx":
         import_extra("onnxscript", "onnx")
     policy = copy.deepcopy(policy).cpu().eval().requires_grad_(False)
-    for parameter in policy.parameters():
-        parameter.data = parameter.data.clone(memory_format=torch.contiguous_format)  # out of the optimiser's vector
+    policy.zero_grad()
     # With an example batch of 1, the batch size would be fixed.
-    inputs = {"obs": tree_map(torch.from_numpy, zeros(policy.observation_space, 2))}
+    inputs = {"obs": tree_map(torch.from_numpy, zeros(policy.actor_space, 2))}
     if policy.state_shape:
         inputs["state"] = torch.zeros(2, *policy.state_shape)
     if policy.was_masked:

@@ -1,11 +1,14 @@
-"""Policies, critics, distributions and the optimiser."""
+"""Policies, critics, their parts, distributions and the optimiser."""
 
 from rl.common.tree import detach
-from rl.nn.actor_critic import Evaluation
+from rl.nn.actor_critic import ActorCritic, Evaluation
 from rl.nn.architecture import Architecture, Networks
 from rl.nn.distributions import Categorical, Gaussian, SquashedGaussian
+from rl.nn.encoders import ImageEncoder, make_encoder
+from rl.nn.layers import mlp
 from rl.nn.noise import ActionNoise
-from rl.nn.optimizer import Adam, Target
+from rl.nn.normalizers import ObservationNorm, RunningNorm
+from rl.nn.optimizer import Adam
 from rl.nn.peers import Peers
 from rl.nn.policies import (
     CategoricalPolicy,
@@ -16,9 +19,11 @@ from rl.nn.policies import (
     PolicyOutput,
     SquashedGaussianPolicy,
 )
+from rl.nn.target import Target
 
 __all__ = [
     "ActionNoise",
+    "ActorCritic",
     "Adam",
     "Architecture",
     "Categorical",
@@ -28,12 +33,17 @@ __all__ = [
     "Evaluation",
     "Gaussian",
     "GreedyPolicy",
+    "ImageEncoder",
     "Networks",
+    "ObservationNorm",
     "Peers",
     "Policy",
     "PolicyOutput",
+    "RunningNorm",
     "SquashedGaussian",
     "SquashedGaussianPolicy",
     "Target",
     "detach",
+    "make_encoder",
+    "mlp",
 ]

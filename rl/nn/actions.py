@@ -25,7 +25,13 @@ def _torch_dtype(space: Space) -> torch.dtype:
     return torch.from_numpy(np.empty(0, space.dtype)).dtype
 
 
-class BoxActions(nn.Module):
+class Actions(nn.Module):
+    def distribution(self, output: Tensor, mask: Tensor | None = None) -> Any:
+        """The distribution that the actor's `output` stands for."""
+        return self(output, mask)
+
+
+class BoxActions(Actions):
     """A network's -1 and 1 are the bounds of the Box. Elements without two bounds are not scaled."""
 
     low: Tensor
@@ -48,7 +54,7 @@ class BoxActions(nn.Module):
 
     def to_env(self, value: Tensor) -> Tensor:
         """In the environment's units, not yet clipped."""
-        return torch.addcmul(self.center, self.scale, value.reshape(-1, *self.shape).to(self.scale.dtype))
+        return self.center + self.scale * value.reshape(-1, *self.shape).to(self.scale.dtype)
 
     def from_env(self, action: Tensor) -> Tensor:
         return ((action.reshape(-1, *self.shape) - self.center) / self.scale).reshape(-1, self.size).float()
@@ -70,11 +76,11 @@ class GaussianActions(BoxActions):
         super().__init__(space)
         self.log_std = nn.Parameter(torch.full((self.size,), log_std))
 
-    def distribution(self, output: Tensor, mask: Tensor | None = None) -> Gaussian:
+    def forward(self, output: Tensor, mask: Tensor | None = None) -> Gaussian:
         return Gaussian(output, self.log_std)
 
 
-class ChoiceActions(nn.Module):
+class ChoiceActions(Actions):
     """Discrete, MultiDiscrete and MultiBinary actions. A mask lists each element's choices, side by side."""
 
     start: Tensor
@@ -98,7 +104,7 @@ class ChoiceActions(nn.Module):
         choices = mask.bool()[..., self.columns] & ~self.padding
         require(choices.any(-1).all(), "an action mask leaves no legal action")
 
-    def distribution(self, output: Tensor, mask: Tensor | None = None) -> Categorical:
+    def forward(self, output: Tensor, mask: Tensor | None = None) -> Categorical:
         if mask is not None:
             output = output.masked_fill(~mask.bool(), ILLEGAL_LOGIT)
         if not self.is_single:

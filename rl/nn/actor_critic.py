@@ -8,7 +8,7 @@ from torch import Generator, Tensor
 
 from rl.common.tree import Batch, Tree
 from rl.nn.actions import ChoiceActions, GaussianActions
-from rl.nn.architecture import Architecture, Tower
+from rl.nn.architecture import Architecture
 from rl.nn.distributions import Categorical, Gaussian
 from rl.nn.policies import Policy
 
@@ -22,16 +22,22 @@ class Evaluation(NamedTuple):
 
 
 class ActorCritic(Policy):
+    """An `actor` and a `critic` on the policy's features.
+
+    `log_std` is where a Gaussian's spread starts. `memory`, such as ("lstm", 64), gives each a recurrent layer, which
+    learns from sequences of `sequence_length`.
+    """
+
     actions: GaussianActions | ChoiceActions
 
     def __init__(
         self,
         architecture: Architecture,
         *,
-        log_std: float,
-        memory: tuple[str, int] | None,
-        sequence_length: int,
-        use_action_masks: bool,
+        log_std: float = 0.0,
+        memory: tuple[str, int] | None = None,
+        sequence_length: int = 16,
+        use_action_masks: bool = True,
     ) -> None:
         super().__init__(architecture, orthogonal=True)
         space = self.action_space
@@ -44,61 +50,52 @@ class ActorCritic(Policy):
         # One pass over the finished rollout is cheaper than many small ones, unless the encoder is the cost.
         self.scores_while_acting = architecture.encoder_learns or memory is not None
 
-    def _step(
-        self, features: Tree, state: Tensor | None, mask: Tensor | None
-    ) -> tuple[Categorical | Gaussian, Tensor | None]:
-        if self.state_shape is None:
-            return self.actions.distribution(self.actor(features), mask), None
-        output, _, state = self._step_both(features, state)
-        return self.actions.distribution(output, mask), state
+    def evaluate(self, batch: Batch) -> Evaluation:
+        """Score a batch's stored actions. For a recurrent policy, the rows are sequences laid end to end."""
+        features = self.features(batch["obs"])
+        output, value, _ = self._actor_and_critic(features, batch.get("state"), batch.get("restart"))
+        distribution = self.actions(output, batch.get("action_mask"))
+        return Evaluation(distribution, distribution.log_prob(self.actions.from_env(batch["action"])), value)
 
     def act(self, obs: Tree, state: Tensor | None, mask: Tensor | None, generator: Generator) -> Batch:
         """Sample actions for a rollout."""
         features = self.features(obs)
         if not self.scores_while_acting:
-            return {"action": self.actions.to_env(self._step(features, None, mask)[0].sample(generator))}
-        output, value, state = self._step_both(features, state)
-        distribution = self.actions.distribution(output, mask)
+            return {"action": self.actions.to_env(self.actions(self.actor(features), mask).sample(generator))}
+        output, value, state = self._actor_and_critic(features, state)
+        distribution = self.actions(output, mask)
         action = self.actions.to_env(distribution.sample(generator))
         result = {"action": action, "log_prob": distribution.log_prob(self.actions.from_env(action)), "value": value}
         return result if state is None else {**result, "state": state}
 
     def value(self, obs: Tree, state: Tensor | None = None) -> Tensor:
+        """V(s) for a batch of raw observations."""
         features = self.features(obs)
-        return self._step_both(features, state)[1] if self.state_shape else self.critic(features).squeeze(1)
+        output = self.critic(features, state=_part(state, 1))[0] if self.state_shape else self.critic(features)
+        value: Tensor = output.squeeze(1)
+        return value
 
-    def evaluate(self, batch: Batch) -> Evaluation:
-        """Score a batch's stored actions. For a recurrent policy, the rows are sequences laid end to end."""
-        features = self.features(batch["obs"])
+    def _step(
+        self, features: Tree, state: Tensor | None, mask: Tensor | None
+    ) -> tuple[Categorical | Gaussian, Tensor | None]:
         if self.state_shape is None:
-            output, value = self.actor(features), self.critic(features)
-        else:
-            output, value = (
-                self._unroll(self.actor, 0, features, batch),
-                self._unroll(self.critic, 1, features, batch),
-            )
-        distribution = self.actions.distribution(output, batch.get("action_mask"))
-        return Evaluation(distribution, distribution.log_prob(self.actions.from_env(batch["action"])), value.squeeze(1))
+            return self.actions(self.actor(features), mask), None
+        if self.actor_space is self.observation_space:
+            output, _, state = self._actor_and_critic(features, state)
+            return self.actions(output, mask), state
+        output, own = self.actor(features, state=_part(state, 0))  # the critic's inputs may be missing
+        return self.actions(output, mask), torch.stack([own, torch.zeros_like(own)], dim=1)
 
-    def _step_both(self, features: Tree, state: Tensor | None) -> tuple[Tensor, Tensor, Tensor | None]:
+    def _actor_and_critic(
+        self, features: Tree, state: Tensor | None, restart: Tensor | None = None
+    ) -> tuple[Tensor, Tensor, Tensor | None]:
         if self.state_shape is None:
             return self.actor(features), self.critic(features).squeeze(1), None
-        outputs, states = [], []
-        for index, tower in enumerate((self.actor, self.critic)):
-            assert tower.memory is not None
-            inputs = tower.encode(features)
-            own = inputs.new_zeros(inputs.shape[0], self.state_shape[1]) if state is None else state[:, index]
-            remembered, own = tower.memory(inputs, own)
-            outputs.append(tower.head(remembered))
-            states.append(own)
-        return outputs[0], outputs[1].squeeze(1), torch.stack(states, dim=1)
+        sequences = None if restart is None else (restart, self.sequence_length)
+        output, actor_state = self.actor(features, state=_part(state, 0), sequences=sequences)
+        value, critic_state = self.critic(features, state=_part(state, 1), sequences=sequences)
+        return output, value.squeeze(1), torch.stack([actor_state, critic_state], dim=1)
 
-    def _unroll(self, tower: Tower, index: int, features: Tree, batch: Batch) -> Tensor:
-        assert tower.memory is not None
-        inputs, stored = tower.encode(features), batch["state"][:, index]
-        if "restart" in batch:
-            remembered = tower.memory.unroll(inputs, stored, batch["restart"], self.sequence_length)
-        else:  # not sequences, so each row starts from its own stored state
-            remembered = tower.memory(inputs, stored)[0]
-        output: Tensor = tower.head(remembered)
-        return output
+
+def _part(state: Tensor | None, index: int) -> Tensor | None:
+    return None if state is None else state[:, index]

@@ -1,22 +1,22 @@
 """Builds the networks of an agent from its settings and from any parts that the user brings."""
 
-import contextlib
 import copy
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Literal
+from typing import Any, Literal
 
 import torch
+from gymnasium import spaces
 from torch import Tensor, nn
 
 from rl.common.settings import Count, Settings
 from rl.common.spaces import Space, zeros
 from rl.common.tree import Tree, to_tensors
-from rl.common.validation import require
-from rl.nn.encoders import CustomEncoder, default_encoder, has_image
-from rl.nn.linear import init_orthogonal
+from rl.common.validation import require, suggest
+from rl.errors import UsageError
+from rl.nn.encoders import CustomEncoder, has_image, make_encoder
+from rl.nn.layers import evaluation_mode, init_orthogonal, mlp
 from rl.nn.memory import Memory
-from rl.nn.mlp import MLP
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -35,6 +35,8 @@ class NetworkConfig(Settings):
     """Run the image encoder's convolutions in bfloat16. Weights stay float32."""
     norm_obs: bool = False
     """Standardise observations, other than images, by their running mean and variance."""
+    critic_only: tuple[str, ...] = ()
+    """Keys of a Dict observation that only the critic sees. The actor and the critic then have an encoder each."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -49,19 +51,6 @@ class Networks:
     """Makes a critic's head likewise. A Q-function's inputs are the features, then the action."""
 
 
-@contextlib.contextmanager
-def evaluation_mode(network: nn.Module) -> Iterator[None]:
-    """Turn off dropout and the like meanwhile. Parts that were in evaluation mode already stay so."""
-    training = [module for module in network.modules() if module.training]
-    for module in training:
-        module.training = False
-    try:
-        yield
-    finally:
-        for module in training:
-            module.training = True
-
-
 class Tower(nn.Module):
     """An actor or a critic: its own encoder if none is shared, its memory if it has one, and its head."""
 
@@ -70,17 +59,31 @@ class Tower(nn.Module):
         self.encoder, self.memory, self.head = encoder, memory, head
 
     def encode(self, features: Tree) -> Tensor:
+        """The policy's features, after any encoder of this tower's own."""
         encoded: Tensor = features if self.encoder is None else self.encoder(features)
         return encoded
 
-    def forward(self, features: Tree, action: Tensor | None = None) -> Tensor:
+    def forward(
+        self,
+        features: Tree,
+        action: Tensor | None = None,
+        *,
+        state: Tensor | None = None,
+        sequences: tuple[Tensor, int] | None = None,
+    ) -> Any:
+        """The head's output. With memory, that and the next state."""
         inputs = self.encode(features)
-        output: Tensor = self.head(inputs if action is None else torch.cat([inputs, action], dim=1))
-        return output
+        if self.memory is not None:
+            inputs, state = self.memory(inputs, state, sequences)
+        output = self.head(inputs if action is None else torch.cat([inputs, action], dim=1))
+        return output if self.memory is None else (output, state)
 
 
 class Architecture:
-    """Makes an agent's networks from its config and its `Networks`. An encoder gives `features` numbers."""
+    """Makes an agent's networks from its config and its `Networks`. An encoder gives `features` numbers.
+
+    `actor_space` is the observation space without the `critic_only` keys.
+    """
 
     def __init__(
         self, observation_space: Space, action_space: Space, config: NetworkConfig, networks: Networks
@@ -91,14 +94,17 @@ class Architecture:
             not config.bfloat16 or (has_image(observation_space) and networks.encoder is None),
             "bfloat16 applies to the built-in image encoder, which this agent doesn't have: turn it off",
         )
-        probe = self._new_encoder()
-        self.features = self._count_features(probe)
+        self.actor_space = _without_keys(observation_space, config.critic_only)
+        probe = self._new_encoder(observation_space)
+        self.features = _count_features(probe, observation_space)
         self.encoder_learns = any(True for _ in probe.parameters())
-        self.is_shared = config.share_encoder or not self.encoder_learns
+        self.is_shared = not config.critic_only and (config.share_encoder or not self.encoder_learns)
+        self.roles: set[str] = set()
+        """Of "actor" and "critic", those that a tower has been made for."""
 
     def shared_encoder(self, orthogonal: bool = False) -> nn.Module:
         """What observations pass through before they reach the towers."""
-        return self._new_encoder(orthogonal) if self.is_shared else nn.Identity()
+        return self._new_encoder(self.observation_space, orthogonal) if self.is_shared else nn.Identity()
 
     def tower(
         self,
@@ -110,34 +116,55 @@ class Architecture:
         orthogonal_gain: float | None = None,
     ) -> Tower:
         """A module that maps the policy's features, and then `action_inputs` more numbers, to `outputs` numbers."""
-        config = self.config
-        encoder = None if self.is_shared else self._new_encoder(orthogonal_gain is not None)
-        inputs = (memory[1] if memory else self.features) + action_inputs
-        if make_head := getattr(self.networks, role):
+        self.roles.add(role)
+        config, space = self.config, self.actor_space if role == "actor" else self.observation_space
+        encoder = None if self.is_shared else self._new_encoder(space, orthogonal_gain is not None)
+        features = self.features if encoder is None else _count_features(encoder, space)
+        inputs = (memory[1] if memory else features) + action_inputs
+        if make_head := self.networks.actor if role == "actor" else self.networks.critic:
             head = make_head(inputs, outputs)
         else:
-            head = MLP.of(inputs, config.hidden, outputs, config.activation, config.layer_norm)
+            head = mlp(inputs, config.hidden, outputs, config.activation, config.layer_norm)
             if orthogonal_gain is not None:
                 init_orthogonal(head, orthogonal_gain)
-        return Tower(encoder, Memory(memory[0], self.features, memory[1]) if memory else None, head)
+        return Tower(encoder, Memory(memory[0], features, memory[1]) if memory else None, head)
 
-    def _count_features(self, encoder: nn.Module) -> int:
-        with torch.no_grad(), evaluation_mode(encoder):
-            features = encoder.cpu()(to_tensors(zeros(self.observation_space, 2)))
-        require(
-            isinstance(features, Tensor) and features.ndim == 2 and len(features) == 2,
-            "an encoder must return one tensor of shape (batch, features)",
-        )
-        return int(features.shape[1])
-
-    def _new_encoder(self, orthogonal: bool = False) -> nn.Module:
-        space, config, custom = self.observation_space, self.config, self.networks.encoder
+    def _new_encoder(self, space: Space, orthogonal: bool = False) -> nn.Module:
+        config, custom = self.config, self.networks.encoder
         if custom is not None:
+            require(
+                not (config.critic_only and isinstance(custom, nn.Module)),
+                "with critic_only, the actor and the critic see different spaces: give the encoder as a function",
+            )
             # A copy, or loading a policy with the same `Networks` would overwrite an agent that is training.
             own = CustomEncoder(space, copy.deepcopy(custom) if isinstance(custom, nn.Module) else custom(space))
-            self._count_features(own)  # lazy layers get their shapes before an optimiser sees them
+            _count_features(own, space)  # lazy layers get their shapes before an optimiser sees them
             return own
-        encoder = default_encoder(space, config.image_features, config.layer_norm, config.bfloat16)
+        encoder = make_encoder(
+            space, image_features=config.image_features, layer_norm=config.layer_norm, bfloat16=config.bfloat16
+        )
         if orthogonal:
             init_orthogonal(encoder)
         return encoder
+
+
+def _count_features(encoder: nn.Module, space: Space) -> int:
+    with torch.no_grad(), evaluation_mode(encoder):
+        features = encoder.cpu()(to_tensors(zeros(space, 2)))
+    require(
+        isinstance(features, Tensor) and features.ndim == 2 and len(features) == 2,
+        "an encoder must return one tensor of shape (batch, features)",
+    )
+    return int(features.shape[1])
+
+
+def _without_keys(space: Space, keys: tuple[str, ...]) -> Space:
+    if not keys:
+        return space
+    if not isinstance(space, spaces.Dict):
+        raise UsageError(f"critic_only names keys of a Dict observation, but the observations are {space}")
+    for key in keys:
+        require(key in space.spaces, f"critic_only: the observation has no key {key!r}: {suggest(key, space.spaces)}")
+    kept = {key: part for key, part in space.spaces.items() if key not in keys}
+    require(kept, "critic_only leaves the actor nothing to see: take a key out of it")
+    return spaces.Dict(kept)

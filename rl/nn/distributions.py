@@ -13,6 +13,10 @@ def normal_like(tensor: Tensor, generator: Generator | None) -> Tensor:
     return torch.empty_like(tensor).normal_(generator=generator)
 
 
+def _normal_log_prob(standardised: Tensor, log_std: Tensor) -> Tensor:
+    return -0.5 * standardised.square() - log_std - LOG_SQRT_2PI
+
+
 class Categorical:
     """Logits of shape (batch, choices), or (batch, elements, choices) for several independent choices."""
 
@@ -33,8 +37,8 @@ class Categorical:
 
     def sample(self, generator: Generator | None = None) -> Tensor:
         """A draw for each row."""
-        # The Gumbel-max trick.
-        return (self.logits - torch.empty_like(self.logits).exponential_(generator=generator).log_()).argmax(-1)
+        gumbel_noise = -torch.empty_like(self.logits).exponential_(generator=generator).log()
+        return (self.logits + gumbel_noise).argmax(-1)
 
     def log_prob(self, value: Tensor) -> Tensor:
         """The log-probability of each row's value."""
@@ -59,12 +63,11 @@ class Gaussian:
 
     def sample(self, generator: Generator | None = None) -> Tensor:
         """A draw for each row."""
-        return torch.addcmul(self.mean, self.log_std.exp(), normal_like(self.mean, generator))
+        return self.mean + self.log_std.exp() * normal_like(self.mean, generator)
 
     def log_prob(self, value: Tensor) -> Tensor:
         """The log-probability of each row's value."""
-        noise = (value - self.mean) / self.log_std.exp()
-        return -torch.addcmul(self.log_std + LOG_SQRT_2PI, noise, noise, value=0.5).sum(-1)
+        return _normal_log_prob((value - self.mean) / self.log_std.exp(), self.log_std).sum(-1)
 
     def entropy(self) -> Tensor:
         """Each row's entropy."""
@@ -88,8 +91,7 @@ class SquashedGaussian:
     def sample_with_log_prob(self, generator: Generator | None = None) -> tuple[Tensor, Tensor]:
         """A sample that gradients flow through, and its log-probability."""
         noise = normal_like(self.mean, generator)
-        unsquashed = torch.addcmul(self.mean, self.log_std.exp(), noise)
-        # log(1 - tanh(u)^2) = 2 (log 2 - u - softplus(-2u)), which stays finite in saturation.
-        constant = noise.square().mul_(-0.5).sub_(LOG_SQRT_2PI + 2 * math.log(2))
-        bend = unsquashed - functional.softplus(unsquashed, beta=-2.0).mul(2)
-        return unsquashed.tanh(), (constant - self.log_std).add(bend, alpha=2).sum(-1)
+        unsquashed = self.mean + self.log_std.exp() * noise
+        # log(1 - tanh(u)^2), in a form that stays finite in saturation.
+        log_slope = 2 * (math.log(2) - unsquashed - functional.softplus(-2 * unsquashed))
+        return unsquashed.tanh(), (_normal_log_prob(noise, self.log_std) - log_slope).sum(-1)

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from rl.common.spaces import Space, choice_counts, space_tree
 from rl.common.tree import Tree, leaves, tree_map
-from rl.nn.linear import Linear
+from rl.common.validation import require
 
 
 def image_axes(space: Space) -> tuple[int, int] | None:
@@ -58,11 +58,15 @@ class OneHot(nn.Module):
 
 
 class ImageEncoder(nn.Module):
-    """The convolutions of Mnih et al. (2015), or two small ones below 36 pixels, then a dense layer."""
+    """The convolutions of Mnih et al. (2015), or two small ones below 36 pixels, then a dense layer.
 
-    def __init__(self, space: Any, features: int, layer_norm: bool, bfloat16: bool) -> None:
+    It takes a batch of raw images of `space`, with the channels first or last, and gives `features` numbers for each.
+    """
+
+    def __init__(self, space: Any, features: int = 512, layer_norm: bool = False, bfloat16: bool = False) -> None:
         super().__init__()
         axes = image_axes(space)
+        require(axes, f"{space} is not a space of images: use make_encoder, which takes any space")
         assert axes is not None
         height, width = space.shape[axes[0]], space.shape[axes[1]]
         # Any image is (planes, pixels, channels), with planes or channels of 1 where it has no such axis.
@@ -75,26 +79,33 @@ class ImageEncoder(nn.Module):
         channels = self.layout[0] * self.layout[3]
         self.convolutions = nn.ModuleList()
         for outputs, kernel, stride, padding in plan:
-            convolution = nn.Conv2d(channels, outputs, kernel, stride, padding)
-            convolution.weight.data = convolution.weight.data.contiguous(memory_format=torch.channels_last)
-            self.convolutions.append(convolution)
+            self.convolutions.append(nn.Conv2d(channels, outputs, kernel, stride, padding))
             height, width = [(side + 2 * padding - kernel) // stride + 1 for side in (height, width)]
             channels = outputs
-        norm = [nn.LayerNorm(features)] * layer_norm
-        self.dense = nn.Sequential(Linear(channels * height * width, features), *norm, nn.ReLU())
+        self.dense = nn.Sequential(nn.Linear(channels * height * width, features))
+        if layer_norm:
+            self.dense.append(nn.LayerNorm(features))
+        self.dense.append(nn.ReLU())
 
     def forward(self, obs: Tensor) -> Tensor:
+        """Features of shape (batch, features)."""
         planes, height, width, channels = self.layout
-        dtype = torch.float32 if torch.compiler.is_exporting() else self.dtype
-        # Channels go last while still uint8. Stacking does that several times faster than a permuted copy.
+        # Convolutions are fastest with the channels last in memory, and reordering is cheapest while still uint8.
         pixels = torch.stack(obs.reshape(-1, planes, height * width * channels).unbind(1), dim=-1)
-        hidden = pixels.view(-1, height, width, channels * planes).to(dtype).permute(0, 3, 1, 2)
-        layer: Any
-        for index, layer in enumerate(self.convolutions):
-            weight = layer.weight * self.scale if index == 0 else layer.weight  # cheaper than scaling the pixels
-            hidden = torch.conv2d(hidden, weight.to(dtype), layer.bias.to(dtype), layer.stride, layer.padding).relu_()
+        pixels = pixels.view(-1, height, width, channels * planes).permute(0, 3, 1, 2)
+        if self.dtype == torch.bfloat16 and not torch.compiler.is_exporting():
+            with torch.autocast(obs.device.type, torch.bfloat16, cache_enabled=False):
+                hidden = self._convolve(pixels.bfloat16())
+        else:
+            hidden = self._convolve(pixels.float())
         features: Tensor = self.dense(hidden.permute(0, 2, 3, 1).flatten(1).float())
         return features
+
+    def _convolve(self, pixels: Tensor) -> Tensor:
+        hidden = pixels.mul_(self.scale)
+        for convolution in self.convolutions:
+            hidden = convolution(hidden).relu()
+        return hidden
 
 
 class TreeEncoder(nn.Module):
@@ -129,7 +140,10 @@ class CustomEncoder(nn.Module):
         return features
 
 
-def default_encoder(space: Space, image_features: int, layer_norm: bool, bfloat16: bool) -> nn.Module:
+def make_encoder(
+    space: Space, *, image_features: int = 512, layer_norm: bool = False, bfloat16: bool = False
+) -> nn.Module:
+    """The built-in encoder for any observation space: images are convolved, choices one-hot, and the rest flattened."""
     structure = space_tree(space)
     encoders = [
         ImageEncoder(leaf, image_features, layer_norm, bfloat16) if image_axes(leaf) else _one_hot_or(leaf, Flatten())

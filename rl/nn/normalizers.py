@@ -27,24 +27,26 @@ class RunningNorm(nn.Module):
 
     @property
     def std(self) -> Tensor:
+        """The standard deviation, which is never 0."""
         return (self.var + 1e-8).sqrt()
 
     def update(self, rows: Tensor, peers: Peers = ALONE) -> None:
-        # Chan et al.'s rule for joining the moments of two samples.
-        count, mean, var = peers.moments(rows.to(self.mean.dtype))
+        """Take in a batch, by Chan et al.'s rule for joining the moments of two samples."""
+        count, mean, var = peers.moments(rows.detach().to(self.mean.dtype))
         self.count += count
         share, shift = count / self.count, mean - self.mean
         self.var.copy_((1 - share) * self.var + share * var + share * (1 - share) * shift.square())
         self.mean += share * shift
 
     def forward(self, rows: Tensor) -> Tensor:
-        return ((rows.to(self.mean.dtype) - self.mean) / self.std).float().clamp_(-CLIP, CLIP)
+        """The standardised rows, clipped to 10 either way."""
+        return ((rows.to(self.mean.dtype) - self.mean) / self.std).float().clamp(-CLIP, CLIP)
 
 
 class ObservationNorm(nn.Module):
     """A `RunningNorm` for each Box in the observation that is not an image, if `enabled`."""
 
-    def __init__(self, space: Space, enabled: bool) -> None:
+    def __init__(self, space: Space, enabled: bool = True) -> None:
         super().__init__()
         self.structure = space_tree(space)
         self.parts = nn.ModuleList(
@@ -56,12 +58,17 @@ class ObservationNorm(nn.Module):
         self.enabled = any(isinstance(part, RunningNorm) for part in self.parts)
 
     def update(self, obs: Tree, peers: Peers = ALONE) -> None:
+        """Take in a batch of raw observations."""
         for part, leaf in zip(self.parts, leaves(obs, self.structure), strict=True):
             if isinstance(part, RunningNorm):
                 part.update(leaf, peers)
 
     def forward(self, obs: Tree) -> Tree:
+        """Standardise a batch. Keys of a Dict may be left out, as those that only a critic sees are."""
         if not self.enabled:
             return obs
         parts = iter(self.parts)
-        return tree_map(lambda _, leaf: next(parts)(leaf), self.structure, obs)
+        norms = tree_map(lambda _: next(parts), self.structure)
+        if isinstance(norms, dict):
+            norms = {key: norm for key, norm in norms.items() if key in obs}
+        return tree_map(lambda norm, leaf: norm(leaf), norms, obs)

@@ -1,142 +1,197 @@
-"""Adam on one flat vector, and the other tools of a gradient step."""
+"""The gradient step, for torch's Adam or any other optimiser of `torch.optim`."""
 
 import contextlib
 import copy
+import functools
 from collections.abc import Callable, Iterable, Iterator
-from typing import Any, Generic, TypeVar
+from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.optim import Optimizer
 
 from rl.common.validation import require
 from rl.nn.peers import ALONE, Peers
 
-Network = TypeVar("Network", bound=nn.Module)
-BETAS = 0.9, 0.999
+
+def minimize(optimizer: Optimizer, loss: Tensor, max_grad_norm: float | None, peers: Peers) -> Tensor | None:
+    """Zero the gradients, backpropagate, average over the ranks, clip, and step. Returns the norm before clipping."""
+    parameters = parameters_of(optimizer)
+    for parameter in parameters:
+        parameter.grad = None
+    trainable = [parameter for parameter in parameters if parameter.requires_grad]
+    is_frozen = not trainable or (not loss.requires_grad and len(trainable) < len(parameters))
+    if not is_frozen:
+        loss.backward(inputs=trainable)
+    peers.average_gradients(trainable)
+    norm = None if max_grad_norm is None else nn.utils.clip_grad_norm_(trainable, max_grad_norm)
+    optimizer.step()
+    return norm
 
 
-class Adam:
-    """Adam with gradient clipping. The parameters become views of one vector, so a step is a few operations.
+@contextlib.contextmanager
+def frozen(optimizer: Optimizer) -> Iterator[None]:
+    trainable = [parameter for parameter in parameters_of(optimizer) if parameter.requires_grad]
+    for parameter in trainable:
+        parameter.requires_grad = False
+    try:
+        yield
+    finally:
+        for parameter in trainable:
+            parameter.requires_grad = True
 
-    Move the parameters to their device first, and give each parameter to one optimiser only.
+
+def parameters_of(optimizer: Optimizer) -> list[Tensor]:
+    return [parameter for group in optimizer.param_groups for parameter in group["params"]]
+
+
+def add_minimize(optimizer: Optimizer, max_grad_norm: float | None, peers: Peers) -> None:
+    """Give one of torch's optimisers the two methods of `Adam` that the algorithms call."""
+    vars(optimizer).update(
+        minimize=functools.partial(_minimize_without_closure, optimizer, max_grad_norm, peers),
+        frozen=functools.partial(frozen, optimizer),
+    )
+
+
+def _minimize_without_closure(optimizer: Optimizer, max_grad_norm: float | None, peers: Peers, loss: Tensor) -> None:
+    require(
+        not isinstance(optimizer, torch.optim.LBFGS),
+        "LBFGS computes the loss several times in a step, and minimize has only its value: override "
+        "gradient_step, and call the optimiser's step(closure) there",
+    )
+    minimize(optimizer, loss, max_grad_norm, peers)
+
+
+class Adam(torch.optim.Adam):
+    """`torch.optim.Adam`, with `minimize`.
+
+    `lr`, here or in a parameter group, may be a function that gives the rate now. A group follows it until you or a
+    scheduler set that group's "lr".
     """
 
     def __init__(
         self,
-        parameters: Iterable[Tensor],
+        parameters: Iterable[Tensor] | Iterable[dict[str, Any]],
         lr: float | Callable[[], float],
         *,
         eps: float = 1e-8,
         max_grad_norm: float | None = None,
         peers: Peers = ALONE,
+        betas: tuple[float, float] = (0.9, 0.999),
+        weight_decay: float = 0.0,
     ) -> None:
-        self.parameters = [parameter for parameter in dict.fromkeys(parameters) if parameter.requires_grad]
-        require(self.parameters, "there is nothing to optimise: the network has no trainable parameters")
-        kinds = {f"{parameter.dtype} on {parameter.device}" for parameter in self.parameters}
-        require(len(kinds) == 1, f"an optimiser's parameters must be alike, not {' and '.join(sorted(kinds))}")
-        self.lr, self.eps, self.max_grad_norm, self.peers = lr, eps, max_grad_norm, peers
-        size = sum(parameter.numel() for parameter in self.parameters)
-        self.weights, self._gradient, self._mean, self._square = [self.parameters[0].new_zeros(size) for _ in range(4)]
-        self._step = self.weights.new_zeros((), dtype=torch.float32)
-        # As tensors, since torch converts a Python number anew in each operation.
-        self._one, self._tiny, self._limit = self._step.new_tensor([1.0, 1e-6, max_grad_norm or 1.0])
-        for parameter, view in zip(self.parameters, self._views(self.weights), strict=True):
-            parameter.data = view.copy_(peers.from_first(parameter.detach()))
-        self._addresses = list(map(Tensor.data_ptr, self.parameters))
-        self.gradients = self._views(self._gradient)
-        """Each parameter's gradient in the last step, before clipping."""
-        self._fused = hasattr(torch, "_fused_adam_") and self.weights.device.type in ("cpu", "cuda")
+        given: list[Any] = list(parameters)
+        require(given, "there is nothing to optimise: the network has no parameters")
+        groups = given if isinstance(given[0], dict) else [{"params": list(dict.fromkeys(given))}]
+        self.lr, self.max_grad_norm, self.peers = lr, max_grad_norm, peers
+        self._group_lrs: dict[int, Callable[[], float]] = {}
+        self._norm = torch.zeros(())
+        super().__init__(groups, _first_lr(lr), betas, eps, weight_decay, fused=True)
+        self._norm = self._norm.to(self.parameters[0].device)
+        peers.share_weights(self.parameters)
 
     def minimize(self, loss: Tensor) -> None:
-        """Take one step down the gradient of `loss`."""
-        if list(map(Tensor.data_ptr, self.parameters)) != self._addresses:
-            raise RuntimeError("the network was moved or given to another optimiser: move a copy.deepcopy of it")
-        torch._foreach_copy_(self.gradients, torch.autograd.grad(loss, self.parameters, materialize_grads=True))
-        gradient = self._gradient
-        if self.peers.size > 1:
-            self.peers.sum(gradient).div_(self.peers.size)
-        if self.max_grad_norm is not None:
-            norm = torch.linalg.vector_norm(gradient)
-            gradient = gradient / norm.add_(self._tiny).div_(self._limit).clamp_min_(self._one)
-        self._step.add_(self._one)
-        self._apply(gradient, self.lr() if callable(self.lr) else self.lr)
+        """Take one step down the gradient of `loss`. Afterwards each `.grad` holds its gradient, as clipped."""
+        norm = minimize(self, loss, self.max_grad_norm, self.peers)
+        if norm is not None:
+            self._norm.copy_(norm.detach())
 
-    @contextlib.contextmanager
-    def frozen(self) -> Iterator[None]:
+    def frozen(self) -> contextlib.AbstractContextManager[None]:
         """Spare autograd the gradients of these parameters meanwhile."""
-        for parameter in self.parameters:
-            parameter.requires_grad = False
-        try:
-            yield
-        finally:
-            for parameter in self.parameters:
-                parameter.requires_grad = True
+        return frozen(self)
 
     def reset(self) -> None:
         """Forget the moments, as if no step had been taken."""
-        torch._foreach_zero_([self._mean, self._square, self._step])
+        self.state.clear()
+
+    @property
+    def parameters(self) -> list[Tensor]:
+        """The parameters of all groups."""
+        return parameters_of(self)
+
+    @property
+    def gradients(self) -> list[Tensor]:
+        """Each parameter's gradient in the last step, before clipping."""
+        scale = 1.0 if self.max_grad_norm is None else ((self._norm + 1e-6) / self.max_grad_norm).clamp(min=1.0)
+        return [torch.zeros_like(each) if each.grad is None else each.grad * scale for each in self.parameters]
+
+    def add_param_group(self, param_group: dict[str, Any]) -> None:
+        """As torch's. Without an "lr" of its own, the group follows the optimiser's."""
+        group, lr = dict(param_group), param_group.get("lr", self.lr)
+        if callable(lr) or "lr" not in group:
+            if "lr" in group:
+                self._group_lrs[len(self.param_groups)] = lr
+            group["lr"] = group["scheduled_lr"] = _first_lr(lr)
+        super().add_param_group(group)
+
+    def step(self, closure: Any = None) -> Any:
+        """As torch's, at the rates that are due now."""
+        for index, group in enumerate(self.param_groups):
+            if follows_schedule(group):
+                group["lr"] = group["scheduled_lr"] = scheduled_lr(self, index)
+        # torch wraps each class's step to call the hooks, and they have been called.
+        step: Any = torch.optim.Adam.step
+        return (step.__wrapped__ if hasattr(step, "hooked") else step)(self, closure)
 
     def state_dict(self) -> dict[str, Any]:
-        """The step count and each parameter's moments."""
-        return {"step": self._step, "mean": self._views(self._mean), "square": self._views(self._square)}
+        """torch's `state` and `param_groups`, beside the step count and the trained parameters' moments as lists."""
+        states = [self.state.get(each) or _unstepped(each) for each in self._listed()]
+        return {
+            "step": max((state["step"] for state in states), default=torch.zeros(())),
+            "mean": [state["exp_avg"] for state in states],
+            "square": [state["exp_avg_sq"] for state in states],
+            **super().state_dict(),
+            "defaults": dict(self.defaults),
+        }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        """Copy in a `state_dict`. The learning rate stays as it is."""
-        own = self.state_dict()
-        own["step"].copy_(state["step"])
-        for view, saved in zip(own["mean"] + own["square"], state["mean"] + state["square"], strict=True):
-            view.copy_(saved)
-
-    def _apply(self, gradient: Tensor, lr: float) -> None:
-        if self._fused:
-            tensors: Any = [self.weights], [gradient], [self._mean], [self._square], [], [self._step]
-            torch._fused_adam_(
-                *tensors,
-                lr=lr,
-                beta1=BETAS[0],
-                beta2=BETAS[1],
-                weight_decay=0.0,
-                eps=self.eps,
-                amsgrad=False,
-                maximize=False,
-            )
+        """Copy in a `state_dict`. Settings that this optimiser was made with stay, unless they were set by hand."""
+        state = copy.deepcopy(state)
+        if "param_groups" not in state:  # format 1
+            listed = self._listed()
+            require(len(listed) == len(state["mean"]), "the saved optimiser has other parameters than this one")
+            for each, mean, square in zip(listed, state["mean"], state["square"], strict=True):
+                own = self.state[each] = _unstepped(each)
+                for name, saved in ("step", state["step"]), ("exp_avg", mean), ("exp_avg_sq", square):
+                    own[name].copy_(saved)
             return
-        self._mean.lerp_(gradient, 1 - BETAS[0])
-        self._square.lerp_(gradient.square(), 1 - BETAS[1])
-        spread = (self._square / (1 - BETAS[1] ** self._step)).sqrt() + self.eps
-        self.weights -= lr * self._mean / (1 - BETAS[0] ** self._step) / spread
+        for group, current in zip(state["param_groups"], self.param_groups, strict=False):
+            for name, old in state.get("defaults", {}).items():
+                if name != "lr" and group[name] == old and self.defaults.get(name, old) != old:
+                    group[name] = current[name]
+        super().load_state_dict(state)
 
-    def _views(self, flat: Tensor) -> list[Tensor]:
-        """A view for each parameter, in that parameter's memory layout."""
-        views, offset = [], 0
-        for parameter in self.parameters:
-            views.append(flat.as_strided(parameter.shape, torch.empty_like(parameter, device="meta").stride(), offset))
-            offset += parameter.numel()
-        return views
+    def _listed(self) -> list[Tensor]:
+        return [p for p in self.parameters if p.requires_grad or p in self.state or not isinstance(p, nn.Parameter)]
+
+    def __getstate__(self) -> dict[str, Any]:
+        own = "lr", "max_grad_norm", "peers", "_group_lrs", "_norm"
+        return super().__getstate__() | {name: vars(self)[name] for name in own}
 
 
-class Target(Generic[Network]):
-    """A slowly following copy of a network, as `.network`."""
+def follows_schedule(group: dict[str, Any]) -> bool:
+    """Whether nobody has set this group's rate. torch's schedulers leave an "initial_lr"."""
+    return "scheduled_lr" in group and "initial_lr" not in group and bool(group["lr"] == group["scheduled_lr"])
 
-    def __init__(self, source: Network) -> None:
-        self.network = copy.deepcopy(source).requires_grad_(False).eval()
-        self._own: list[Tensor] = list(self.network.parameters())
-        self._followed: list[Tensor] = list(source.parameters())
-        saved = source.state_dict()
-        pairs = zip(self.network.buffers(), source.named_buffers(), strict=True)
-        self._buffers = [(own, buffer) for own, (name, buffer) in pairs if name in saved]
 
-    @torch.no_grad()
-    def update(self, tau: float) -> None:
-        """target <- (1 - tau) * target + tau * source"""
-        torch._foreach_lerp_(self._own, self._followed, tau)
-        for own, buffer in self._buffers:
-            own.copy_(buffer)
+def scheduled_lr(optimizer: Adam, group_index: int) -> float:
+    lr = optimizer._group_lrs.get(group_index, optimizer.lr)
+    return lr() if callable(lr) else lr
 
-    def state_dict(self) -> dict[str, Any]:
-        """The copy's weights."""
-        return self.network.state_dict()
 
-    def load_state_dict(self, state: dict[str, Any]) -> None:
-        """Take over a `state_dict`."""
-        self.network.load_state_dict(state)
+def current_lr(optimizer: Optimizer) -> float:
+    """The rate of the first group's next step."""
+    group = optimizer.param_groups[0]
+    return scheduled_lr(optimizer, 0) if isinstance(optimizer, Adam) and follows_schedule(group) else float(group["lr"])
+
+
+def _first_lr(lr: float | Callable[[], float]) -> float:
+    try:
+        return lr() if callable(lr) else lr
+    except (ArithmeticError, AttributeError, ValueError):  # such as 1 / steps, which has no value before the first step
+        return 0.0
+
+
+def _unstepped(parameter: Tensor) -> dict[str, Tensor]:
+    step = torch.zeros((), dtype=torch.float32, device=parameter.device)
+    return {"step": step, "exp_avg": torch.zeros_like(parameter), "exp_avg_sq": torch.zeros_like(parameter)}

@@ -1,5 +1,6 @@
 """Agreement between the ranks of a data-parallel job. In one process, all of it does nothing."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import torch
@@ -53,6 +54,23 @@ class Peers:
     def from_first(self, tensor: Tensor) -> Tensor:
         """Rank 0's value of `tensor`."""
         return self.sum(tensor.contiguous().clone() if self.rank == 0 else tensor.new_zeros(tensor.shape))
+
+    def share_weights(self, parameters: Sequence[Tensor]) -> None:
+        """Give every rank the values that `parameters` have on rank 0."""
+        for parameter in parameters if self.size > 1 else ():
+            parameter.detach().copy_(self.from_first(parameter.detach()))
+
+    def average_gradients(self, parameters: Sequence[Tensor]) -> None:
+        """Replace each `.grad` by its mean over the ranks. One that is None on every rank stays None."""
+        if self.size == 1 or not parameters:
+            return
+        pieces = [torch.zeros_like(each) if each.grad is None else each.grad for each in parameters]
+        present = pieces[0].new_tensor([each.grad is not None for each in parameters])
+        mean = self.sum(torch.cat([*(piece.flatten() for piece in pieces), present])) / self.size
+        *means, present = mean.split([*(piece.numel() for piece in pieces), len(parameters)])
+        for index, parameter in enumerate(parameters):
+            if parameter.grad is not None or present[index] > 0:
+                parameter.grad = pieces[index].copy_(means[index].view(parameter.shape))
 
     def moments(self, rows: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         """The count, mean and variance of all ranks' rows."""

@@ -1,6 +1,5 @@
 """Policies: raw observations in, actions in the environment's own units out."""
 
-from contextlib import AbstractContextManager, nullcontext
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -8,12 +7,14 @@ import torch
 from gymnasium import spaces
 from torch import Generator, Tensor, nn
 
+from rl.common.spaces import space_tree
 from rl.common.tree import Tree, to_numpy, to_tensors, tree_map
 from rl.common.validation import require
 from rl.errors import UsageError
 from rl.nn.actions import BoxActions, ChoiceActions
-from rl.nn.architecture import Architecture, Networks, Tower, evaluation_mode
+from rl.nn.architecture import Architecture, Tower
 from rl.nn.distributions import Categorical, SquashedGaussian
+from rl.nn.layers import evaluation_mode
 from rl.nn.normalizers import ObservationNorm
 
 LOG_STD_RANGE = -20.0, 2.0
@@ -39,10 +40,11 @@ class Policy(nn.Module):
     def __init__(self, architecture: Architecture, orthogonal: bool = False) -> None:
         super().__init__()
         self.observation_space, self.action_space = architecture.observation_space, architecture.action_space
+        self.actor_space = architecture.actor_space
+        """What acting needs of an observation: all of it, but for any `critic_only` keys."""
         self.normalizer = ObservationNorm(self.observation_space, architecture.config.norm_obs)
         self.encoder = architecture.shared_encoder(orthogonal)
         self.register_buffer("was_masked", torch.tensor(False))
-        self._has_custom_parts = architecture.networks != Networks()
 
     @property
     def device(self) -> torch.device:
@@ -51,8 +53,7 @@ class Policy(nn.Module):
 
     def features(self, obs: Tree) -> Tree:
         """What the actor and the critics take, from raw observations."""
-        normalizer = self.normalizer
-        return self.encoder(normalizer(obs) if normalizer.enabled else obs)
+        return self.encoder(self.normalizer(obs))
 
     def forward(
         self,
@@ -71,7 +72,7 @@ class Policy(nn.Module):
         obs, structure = to_tensors(obs, device), self.normalizer.structure
         if isinstance(obs, Tensor) and isinstance(structure, spaces.Space) and obs.ndim == len(structure.shape or ()):
             raise UsageError(f"a policy takes a batch, not one observation of shape {structure.shape}: use predict")
-        with self._acting():
+        with evaluation_mode(self):
             distribution, state = self._step(self.features(obs), state, mask)
         value = distribution.mode() if deterministic else distribution.sample(generator)
         return PolicyOutput(self.actions.legal(self.actions.to_env(value)), state)
@@ -95,15 +96,12 @@ class Policy(nn.Module):
             )
             return array[None]
 
-        batch = tree_map(as_batch, self.normalizer.structure, obs)
+        batch = tree_map(as_batch, space_tree(self.actor_space), obs)
         mask = None if action_mask is None else torch.from_numpy(np.hstack(action_mask).astype(bool)[None])
-        action, state = self(batch, state, action_mask=mask, deterministic=deterministic, generator=generator)
+        with evaluation_mode(self):  # a subclass may have a `forward` of its own
+            action, state = self(batch, state, action_mask=mask, deterministic=deterministic, generator=generator)
         single = to_numpy(action[0])
         return single.item() if isinstance(self.action_space, spaces.Discrete) else single, state
-
-    def _acting(self) -> AbstractContextManager[None]:
-        """Evaluation mode. The built-in networks have no other, so they are spared the cost of switching."""
-        return evaluation_mode(self) if self._has_custom_parts else nullcontext()
 
     def _step(self, features: Tree, state: Tensor | None, mask: Tensor | None) -> tuple[Any, Tensor | None]:
         """The distribution of actions in the network's units, and the next state."""
@@ -165,7 +163,8 @@ class CategoricalPolicy(Policy):
 
     def distribution(self, features: Tree, action_mask: Tensor | None = None) -> Categorical:
         """Action indices from 0, among those that `action_mask` allows."""
-        return self.actions.distribution(self.actor(features), action_mask)
+        distribution: Categorical = self.actions(self.actor(features), action_mask)
+        return distribution
 
     def _step(self, features: Tree, state: Tensor | None, mask: Tensor | None) -> tuple[Categorical, None]:
         return self.distribution(features, mask), None
@@ -191,7 +190,7 @@ class GreedyPolicy(Policy):
         return value + advantages - advantages.mean(1, keepdim=True)
 
     def _step(self, features: Tree, state: Tensor | None, mask: Tensor | None) -> tuple[Fixed, None]:
-        return Fixed(self.actions.distribution(self.q_values(features), mask).mode()), None
+        return Fixed(self.actions(self.q_values(features), mask).mode()), None
 
 
 class Critics(nn.Module):

@@ -22,7 +22,7 @@ BLOCK_ELEMENTS = 2**21
 def write_state(state: Any, path: Path) -> None:
     """Contiguous arrays are written from where they are, so a big buffer is never copied."""
     arrays: dict[str, Array] = {}
-    outline = json.dumps(_outline(state, "", arrays))
+    outline = json.dumps(_outline(state, "", arrays, {}))
     try:
         save_file(arrays, path, metadata={"outline": outline})
     except safetensors.SafetensorError as error:
@@ -60,21 +60,27 @@ def checksum(path: Path) -> int:
     return crc
 
 
-def _outline(value: Any, name: str, arrays: dict[str, Array]) -> Any:
+def _outline(value: Any, name: str, arrays: dict[str, Array], written: dict[int, Any]) -> Any:
+    """`written` has the outlines of the arrays so far, by identity, so that one listed twice is stored once."""
+    if id(value) in written:
+        return written[id(value)]
     if isinstance(value, torch.Tensor | np.ndarray):
-        kind = "array"
+        kind, identity = "array", id(value)
         if isinstance(value, torch.Tensor):
             kind = "bfloat16" if value.dtype == torch.bfloat16 else "tensor"  # NumPy has no bfloat16
             value = (value.view(torch.int16) if kind == "bfloat16" else value).numpy(force=True)
         while name in arrays or name == "__metadata__":
             name += "'"
         arrays[name] = value if value.flags.c_contiguous else value.copy()
-        return {kind: name}
+        return written.setdefault(identity, {kind: name})
     if isinstance(value, dict):
-        pairs = [[_outline(part, f"{name}/{key}".lstrip("/"), arrays) for part in (key, value[key])] for key in value]
+        pairs = [
+            [_outline(part, f"{name}/{key}".lstrip("/"), arrays, written) for part in (key, value[key])]
+            for key in value
+        ]
         return {"dict": pairs}
     if isinstance(value, list | tuple):
-        items = [_outline(item, f"{name}/{index}", arrays) for index, item in enumerate(value)]
+        items = [_outline(item, f"{name}/{index}", arrays, written) for index, item in enumerate(value)]
         return items if isinstance(value, list) else {"tuple": items}
     if isinstance(value, np.generic):
         return value.item()

@@ -74,9 +74,13 @@ def env_for(algo, observation_space=VECTOR, action_space=None):
 
 
 def weights(agent):
+    def tensors(part):
+        if isinstance(part, dict | list | tuple):
+            return [found for item in (part.values() if isinstance(part, dict) else part) for found in tensors(item)]
+        return [part] if isinstance(part, torch.Tensor) else []
+
     state = agent.state_dict()
-    del state["data"]
-    return [leaf for leaf in leaves(state) if isinstance(leaf, torch.Tensor)]
+    return [tensor for name in sorted(state.keys() - {"data"}) for tensor in tensors(state[name])]
 
 
 def same_weights(one, other):

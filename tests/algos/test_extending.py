@@ -19,7 +19,7 @@ from rl.algos.ppo import PPO, PPOConfig
 from rl.algos.td3 import TD3Config
 from rl.envs import ensure_vec_env
 from rl.errors import DivergenceError, UsageError
-from rl.nn import Adam, Networks
+from rl.nn import Networks
 from rl.run.algorithms import ALGORITHMS
 from tests.algos.test_contract import VECTOR, env_for, observations, same_weights
 from tests.algos.toys import learn, make_agent
@@ -87,15 +87,6 @@ def test_a_part_that_no_optimiser_trains_is_pointed_out(make):
 
     with pytest.warns(UserWarning, match=r"no optimiser trains self\.extra"):
         Forgetful("CartPole-v1", SMALL)
-
-
-def test_an_optimiser_notices_that_any_parameter_was_taken_from_it():
-    agent = PPO("CartPole-v1", SMALL)
-    Adam(agent.policy.critic.parameters(), 1e-3)
-    with pytest.raises(RuntimeError, match="another optimiser"):
-        learn(agent, 8)
-    with pytest.raises(UsageError, match="float32 on cpu and torch.float64"):
-        Adam([*nn.Linear(1, 1).parameters(), *nn.Linear(1, 1).double().parameters()], 1e-3)
 
 
 @pytest.fixture

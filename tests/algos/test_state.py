@@ -1,0 +1,234 @@
+"""Nothing that an agent holds is lost in silence."""
+
+import copy
+import dataclasses
+import enum
+import random
+import types
+import warnings
+from collections import Counter, OrderedDict, defaultdict, deque, namedtuple
+from functools import partial
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from gymnasium import spaces
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from torch import nn
+
+import rl
+from rl.algos.packing import Packer
+from rl.algos.ppo import PPO
+from rl.errors import UsageError
+from rl.eval import export_policy
+from rl.nn import Networks
+from rl.run.algorithms import ALGORITHMS
+from rl.run.tensor_file import read_state, write_state
+from tests.algos import toys
+from tests.algos.test_contract import VECTOR, env_for, every_algorithm, observations, same_weights
+from tests.algos.toys import learn, make_agent
+
+Pair = namedtuple("Pair", "left right")
+
+
+@dataclasses.dataclass(frozen=True)
+class Task:
+    name: str
+    scores: deque
+
+
+class Phase(enum.Enum):
+    PRUNING = "pruning"
+
+
+DATA = [
+    OrderedDict(b=torch.ones(2), a=torch.zeros(1, dtype=torch.bfloat16)),
+    defaultdict(list, {("a", 1): [1.5]}),
+    Counter("aab"),
+    deque([1, "two", None], maxlen=3),
+    "text",
+    None,
+    {"nested": [deque([{1, 2}]), frozenset("a"), b"\0\1", bytearray(b"x"), 1j, range(1, 9, 2), 2**80]},
+    Pair(np.float32(0.1), np.array(["é", "b"])),
+    [Task("first", deque([float("inf")])), Phase.PRUNING, types.SimpleNamespace(a=Path("b"))],
+    {Phase.PRUNING: torch.Size([2]), Pair(1, 2): torch.float16},
+    nn.Parameter(torch.ones(2)),
+    torch.tensor([1j]),
+]
+
+
+def test_every_kind_of_data_comes_back_equal_and_of_its_type(tmp_path):
+    agent = make_agent("ppo", "CartPole-v1")
+    vars(agent).update({f"item{index}": item for index, item in enumerate(DATA)})
+    with warnings.catch_warnings(action="error"):
+        rl.save(agent, tmp_path)
+        loaded = rl.load(tmp_path)
+    assert [repr(vars(loaded)[f"item{index}"]) for index in range(len(DATA))] == list(map(repr, DATA))
+
+
+KEYS = st.one_of(
+    st.integers(), st.text("ab/.'", max_size=3), st.none(), st.tuples(st.booleans()), st.binary(max_size=2)
+)
+NESTED_DATA = st.recursive(
+    KEYS | st.floats() | st.integers(0, 3).map(np.arange) | st.integers(0, 3).map(torch.arange),
+    lambda inner: st.one_of(
+        *(st.lists(inner, max_size=3).map(kind) for kind in (list, tuple, deque)),
+        *(st.dictionaries(KEYS, inner, max_size=3).map(kind) for kind in (dict, OrderedDict)),
+    ),
+    max_leaves=8,
+)
+
+
+@settings(max_examples=60)
+@given(NESTED_DATA)
+def test_any_nesting_survives_a_file(tmp_path_factory, value):
+    packer, path = Packer({}, torch.device("cpu")), tmp_path_factory.mktemp("state") / "file"
+    write_state(packer.pack(value, "x"), path)
+    assert repr(packer.unpack(*read_state(path), None, "x")) == repr(value)
+
+
+class Consolidating(PPO):
+    """EWC as people write it: all of it appears at the end of the first task."""
+
+    def end_task(self):
+        self.anchor = copy.deepcopy(self.policy.state_dict())
+        self.fisher = {parameter: parameter.grad.square() for parameter in self.policy.parameters()}
+        self.teacher = copy.deepcopy(self.policy).eval().requires_grad_(False)
+        self.dice = random.Random(0), np.random.RandomState(0), np.random.default_rng(0), torch.Generator()
+
+    def loss(self, batch, evaluation):
+        loss = super().loss(batch, evaluation)
+        if hasattr(self, "anchor"):
+            weight = sum(die.random() for die in self.dice[:3]) + torch.rand((), generator=self.dice[3])
+            for name, parameter in self.policy.named_parameters():
+                loss = loss + 1e6 * weight * (self.fisher[parameter] * (parameter - self.anchor[name]).square()).sum()
+            loss = loss + (self.teacher.evaluate(batch).value - evaluation.value).square().mean()
+        return loss
+
+
+@pytest.mark.filterwarnings("error")
+def test_what_appears_in_mid_run_is_resumed(tmp_path):
+    agent = Consolidating("CartPole-v1", make_agent("ppo", "CartPole-v1").config, seed=0)
+    learn(agent, 16)
+    agent.end_task()
+    learn(agent, 32)
+    rl.save(agent, tmp_path)
+    resumed = rl.load(tmp_path, algo=Consolidating)
+    assert learn(resumed, 64) == learn(agent, 64) and same_weights(resumed, agent)
+    assert not resumed.teacher.training and not any(p.requires_grad for p in resumed.teacher.parameters())
+
+
+@pytest.mark.parametrize("value", [object(), print, {"a": [1, iter([])]}, np.array([None]), {nn.ReLU(): 1}])
+def test_what_cannot_be_saved_is_named_once_unless_it_is_marked(value, tmp_path):
+    agent = make_agent("ppo", "CartPole-v1")
+    agent.thing = value
+    with pytest.warns(UserWarning, match=r'self\.thing is not saved, because .*unsaved_attributes = \("thing",\)'):
+        rl.save(agent, tmp_path)
+
+    class Marked(PPO):
+        unsaved_attributes = ("thing", "cache")
+
+    marked = Marked("CartPole-v1")
+    marked.thing, marked.cache = value, [1]
+    with warnings.catch_warnings(action="error"):
+        rl.save(agent, tmp_path)
+        assert not {"thing", "cache"} & marked.state_dict().keys()
+
+
+def test_an_object_that_loading_cannot_make_is_named(tmp_path):
+    agent = make_agent("ppo", "CartPole-v1")
+    agent.scheduler = torch.optim.lr_scheduler.StepLR(agent.optimizer, 5)
+    rl.save(agent, tmp_path)
+    with pytest.warns(UserWarning, match="self.scheduler was a StepLR"):
+        assert rl.load(tmp_path).scheduler["step_size"] == 5
+
+
+@every_algorithm
+def test_our_classes_list_every_attribute(algo):
+    agent = make_agent(algo, env_for(algo))
+    learn(agent, 16)
+    agent.set_env(env_for(algo))
+    saved, unsaved = (
+        {name for parent in type(agent).__mro__ for name in vars(parent).get(listing, ())}
+        for listing in ("saved_attributes", "unsaved_attributes")
+    )
+    assert agent.state_dict().keys() - {"_notes"} == saved == vars(agent).keys() - unsaved
+
+
+@every_algorithm
+def test_dropout_follows_the_seed_and_resumes(algo, tmp_path):
+    networks = Networks(encoder=nn.Sequential(nn.Linear(3, 8), nn.Dropout(0.5)))
+    agent, twin = [make_agent(algo, env_for(algo), networks=networks) for _ in range(2)]
+    outside = torch.get_rng_state()
+    learn(agent, 32)
+    assert torch.equal(outside, torch.get_rng_state())
+    rl.save(agent, tmp_path)
+    torch.rand(5)
+    resumed = rl.load(tmp_path, env_for(algo), networks=networks)
+    assert learn(resumed, 64) == learn(agent, 64) == learn(twin, 64) and same_weights(resumed, agent)
+
+
+@pytest.mark.parametrize(
+    ("options", "is_random"),
+    [
+        ({}, False),
+        ({"keep_buffer": False}, True),
+        ({"warm_up": True}, True),
+        ({"keep_buffer": False, "warm_up": False}, False),
+    ],
+)
+def test_the_warm_up_in_another_environment(options, is_random):
+    env = partial(toys.Echo, spaces.Box(-1, 1, (1,)))
+    agent = make_agent("ddpg", env, noise_std=0.0, learning_starts=40, gradient_steps=None)
+    learn(agent, 42)
+    agent.set_env(partial(env, offset=50.0), **options)
+    for _ in range(1 if is_random or not options.get("keep_buffer", True) else 20):
+        agent.collect()
+    batch = agent.data.sample(500)
+    assert (len(batch["action"][batch["obs"] >= 50].unique()) > 2) == is_random  # the policy has one for each cue
+    with pytest.raises(UsageError, match="no random warm-up"):
+        make_agent("ppo", env).set_env(env, warm_up=True)
+
+
+PRIVILEGED = spaces.Dict({"seen": VECTOR, "secret": spaces.Box(5, 9, (2,))})
+
+
+@pytest.mark.parametrize(
+    ("algo", "options"), [(algo, {}) for algo in ALGORITHMS if algo != "dqn"] + [("a2c", {"memory": "gru"})]
+)
+def test_only_the_critic_sees_its_keys(algo, options, tmp_path):
+    env = env_for(algo, PRIVILEGED)
+    agent = make_agent(algo, env, critic_only=("secret",), norm_obs=True, **options)
+    learn(agent, 32)
+    obs = {key: torch.from_numpy(value).requires_grad_() for key, value in observations(PRIVILEGED).items()}
+    features = agent.policy.features(obs)
+    if algo in toys.ON_POLICY:
+        value = agent.policy.value(obs)
+    else:
+        value = agent.critics(features, torch.zeros(5, 2) if algo in toys.CONTINUOUS else None)
+    assert torch.autograd.grad(value.sum(), obs["secret"])[0].any()
+    rl.save(agent, tmp_path / "saved")
+    policy, seen = rl.load_policy(tmp_path / "saved"), {"seen": obs["seen"].detach()}
+    assert torch.equal(policy(seen).action, agent.policy(obs).action)
+    assert env().action_space.contains(policy.predict({"seen": VECTOR.sample()})[0])
+    if algo in ("a2c", "sac"):
+        export_policy(policy, tmp_path / "policy.pt2")
+        state = [torch.zeros(5, *policy.state_shape)] if options else []
+        output = torch.export.load(tmp_path / "policy.pt2").module()(seen, *state)
+        torch.testing.assert_close(output[0] if options else output, policy(seen).action)
+
+
+@pytest.mark.parametrize(
+    ("algo", "space", "keys", "message"),
+    [
+        ("ppo", VECTOR, ("a",), "keys of a Dict"),
+        ("ppo", PRIVILEGED, ("secrt",), "did you mean 'secret'"),
+        ("sac", PRIVILEGED, ("secret", "seen"), "nothing to see"),
+        ("dqn", PRIVILEGED, ("secret",), "critic_only needs an algorithm with a critic"),
+    ],
+)
+def test_critic_only_is_refused_where_it_cannot_work(algo, space, keys, message):
+    with pytest.raises(UsageError, match=message):
+        make_agent(algo, env_for(algo, space), critic_only=keys)

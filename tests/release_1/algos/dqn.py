@@ -1,0 +1,85 @@
+"""Deep Q-learning (Mnih et al., 2015), double (van Hasselt et al., 2016) and dueling (Wang et al., 2016)."""
+
+from dataclasses import dataclass
+
+import torch
+from gymnasium import spaces
+from torch import Tensor
+from torch.nn.functional import huber_loss
+
+from rl import LinearSchedule
+from rl.algos import OffPolicyAgent, OffPolicyConfig
+from rl.errors import UsageError
+from rl.nn import Architecture, GreedyPolicy, Target
+from rl.types import Batch, Count, Fraction, Positive, PositiveFraction, Schedule, Tree
+
+__all__ = ["DQN", "DQNConfig"]
+
+
+@dataclass(frozen=True, kw_only=True)
+class DQNConfig(OffPolicyConfig):
+    """The settings of DQN, beside those that it inherits."""
+
+    batch_size: Count = 64
+    """Transitions in each gradient step."""
+    max_grad_norm: Positive | None = 10.0
+    """Scale the gradient down to at most this norm."""
+    epsilon: Fraction | Schedule = LinearSchedule(1.0, 0.05, 10_000)  # noqa: RUF009
+    """The chance of a random action."""
+    target_period: Count = 250
+    """Gradient steps between updates of the target network."""
+    tau: PositiveFraction = 1.0
+    """How far the target network moves toward the trained one each time. 1 copies it."""
+    double: bool = True
+    """Let the trained network choose the next action, and the target network value it."""
+    dueling: bool = True
+    """Learn a state's value and each action's advantage, and add them."""
+
+
+class DQN(OffPolicyAgent[DQNConfig, GreedyPolicy]):
+    """Learns each action's value, and explores with a random action now and then."""
+
+    name = "dqn"
+    config_class = DQNConfig
+    action_spaces = (spaces.Discrete,)
+
+    @classmethod
+    def make_policy(cls, architecture: Architecture, config: DQNConfig) -> GreedyPolicy:
+        if architecture.networks.critic is not None:
+            raise UsageError("DQN has one network: pass its head as Networks(actor=...)")
+        if not config.share_encoder:
+            raise UsageError("DQN has one network, and so one encoder: leave share_encoder on")
+        return GreedyPolicy(architecture, config.dueling)
+
+    def build(self, architecture: Architecture) -> None:
+        self.optimizer = self.make_optimizer(self.policy.parameters())
+        self.target = Target(self.policy)
+
+    def explore(self, features: Tree) -> Tensor:
+        greedy = self.acting_policy.q_values(features).argmax(1)
+        draw = torch.rand(len(greedy), device=self.device, generator=self.generator)
+        return torch.where(draw < self.current(self.config.epsilon), self.random_actions(), greedy)
+
+    def update(self) -> dict[str, float]:
+        for batch in self.batches():
+            self.optimizer.minimize(self.loss(batch))
+            if self.updates % self.config.target_period == 0:
+                self.target.update(self.config.tau)
+        return self.report(epsilon=self.current(self.config.epsilon))
+
+    def loss(self, batch: Batch) -> Tensor:
+        """huber(Q(s, a) - y), where y = r + gamma Q'(s', argmax_a' Q(s', a'))"""
+        with torch.no_grad():
+            next_q = _q_values(self.target.network, batch["next_obs"])
+            chooser = _q_values(self.policy, batch["next_obs"]) if self.config.double else next_q
+            next_value = next_q.gather(1, chooser.argmax(1, keepdim=True)).squeeze(1)
+            target = batch["reward"] + batch["discount"] * next_value
+        q = _q_values(self.policy, batch["obs"]).gather(1, batch["action"][:, None]).squeeze(1)
+        loss: Tensor = (batch.get("weight", 1.0) * huber_loss(q, target, reduction="none")).mean()
+        self.prioritize(batch, (q - target)[None])
+        self.record(critic_loss=loss)
+        return loss
+
+
+def _q_values(network: GreedyPolicy, normalised_obs: Tree) -> Tensor:
+    return network.q_values(network.encoder(normalised_obs))

@@ -1,0 +1,95 @@
+"""Proximal Policy Optimization (Schulman et al., 2017)."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+from torch.nn.functional import mse_loss
+
+from rl.algos import OnPolicyAgent, OnPolicyConfig
+from rl.nn import Evaluation
+from rl.types import Batch, Count, Positive, Schedule
+
+__all__ = ["PPO", "PPOConfig", "approximate_kl", "clipped_surrogate_loss", "value_loss"]
+
+
+@dataclass(frozen=True, kw_only=True)
+class PPOConfig(OnPolicyConfig):
+    """The settings of PPO, beside those that it inherits."""
+
+    batch_size: Count = 64
+    """Transitions in each gradient step."""
+    epochs: Count = 10
+    """Passes over each rollout."""
+    clip_range: Positive | Schedule = 0.2
+    """How far the probability ratio may move from 1 before it stops being rewarded."""
+    value_clip_range: Positive | None = None
+    """Likewise for how far a value may move from the one in the rollout."""
+    target_kl: Positive | None = None
+    """End an update early once a minibatch's KL divergence is over 1.5 times this."""
+
+
+def clipped_surrogate_loss(ratio: Tensor, advantage: Tensor, clip_range: float) -> Tensor:
+    """-E[min(r A, clip(r, 1 - e, 1 + e) A)]"""
+    # The clipped term is the smaller one only where it is flat, so it needs no gradient.
+    clipped = ratio.detach().clamp(1 - clip_range, 1 + clip_range) * advantage
+    return -(ratio * advantage).clamp(max=clipped).mean()
+
+
+def value_loss(value: Tensor, target: Tensor, old_value: Tensor, clip_range: float | None) -> Tensor:
+    """The squared error; with a `clip_range`, the worse of that and the error of the clipped value."""
+    if clip_range is None:
+        return mse_loss(value, target)
+    clipped_value = old_value + (value - old_value).clamp(-clip_range, clip_range)
+    return torch.maximum((value - target).square(), (clipped_value - target).square()).mean()
+
+
+def approximate_kl(log_ratio: Tensor) -> Tensor:
+    """KL(old, new) is about E[r - 1 - log r], an estimate that is never negative."""
+    return (log_ratio.expm1() - log_ratio).mean()
+
+
+class PPO(OnPolicyAgent[PPOConfig]):
+    """`collect()` fills a rollout and computes its advantages. `update()` learns from it."""
+
+    name = "ppo"
+    config_class = PPOConfig
+
+    def update(self) -> dict[str, float]:
+        log_ratios = []
+        for batch in self.batches():
+            evaluation = self.policy.evaluate(batch)
+            log_ratios.append(evaluation.log_prob.detach() - batch["log_prob"])
+            if self._moved_too_far(log_ratios[-1]):
+                break
+            self.optimizer.minimize(self.loss(batch, evaluation))
+
+        log_ratio = torch.cat(log_ratios)
+        is_clipped = log_ratio.expm1().abs() > self.current(self.config.clip_range)
+        self.record(
+            kl=approximate_kl(log_ratio), clip_fraction=is_clipped.float(), entropy=evaluation.distribution.entropy()
+        )
+        return self.finish_update()
+
+    def batches(self) -> Iterator[Batch]:
+        """The rollout in shuffled minibatches, `epochs` times over."""
+        for _ in range(self.config.epochs):
+            yield from self.data.sampler()
+
+    def loss(self, batch: Batch, evaluation: Evaluation) -> Tensor:
+        """The loss of one minibatch. Override it to add a term, or to look at each minibatch."""
+        config = self.config
+        ratio = (evaluation.log_prob - batch["log_prob"]).exp()
+        actor_loss = clipped_surrogate_loss(ratio, batch["advantage"], self.current(config.clip_range))
+        critic_loss = value_loss(evaluation.value, batch["value_target"], batch["value"], config.value_clip_range)
+        self.record(actor_loss=actor_loss, critic_loss=critic_loss)
+
+        loss = actor_loss.add(critic_loss, alpha=config.value_coef)
+        if entropy_coef := self.current(config.entropy_coef):
+            loss = loss - entropy_coef * evaluation.distribution.entropy().mean()
+        return loss
+
+    def _moved_too_far(self, log_ratio: Tensor) -> bool:
+        limit = self.config.target_kl
+        return limit is not None and self.peers.mean(approximate_kl(log_ratio).item()) > 1.5 * limit
