@@ -16,7 +16,8 @@ from numpy.typing import NDArray
 
 from rl.common.validation import require
 from rl.errors import UsageError
-from rl.files.tables import CsvLog, Table, back_up
+from rl.files.atomic import back_up
+from rl.files.tables import NUMBER, CsvLog, Table
 from rl.files.text import PathLike
 
 _COLUMNS = ("r", "l", "t")
@@ -40,8 +41,8 @@ class EpisodeLog:
         self.path = _log_file(path)
         header: dict[str, object] = {"t_start": time.time(), "env_id": env_id}
         if self.path.exists():
-            table = Table(self.path, expect=_COLUMNS)
-            if rows := list(table):
+            table = Table(self.path, expect="r")
+            if rows := table.rows:
                 names = [table.columns[index] for index in _find_columns(table)]
                 require(
                     tuple(names) == _COLUMNS,
@@ -151,7 +152,7 @@ def read_episodes(path: PathLike) -> Episodes:
     """Read a monitor file, or all of a folder's `*monitor.csv` files merged in time order."""
     files = sorted(Path(path).glob("*monitor.csv")) if Path(path).is_dir() else [Path(path)]
     require(files, f"{path} holds no monitor.csv: give a run folder or a monitor file")
-    tables = [Table(file, expect=_COLUMNS) for file in files]
+    tables = [Table(file, expect="r") for file in files]
     parts = [_read_table(table) for table in tables]
     if len(parts) == 1:
         return parts[0]
@@ -175,21 +176,21 @@ def read_episodes(path: PathLike) -> Episodes:
 
 
 def _read_table(table: Table) -> Episodes:
-    rows = list(table)
+    rows = table.rows
     if not rows and (table.ends_mid_line or not table.columns):  # cut off before its header was whole
         return Episodes(np.zeros(0), np.zeros(0, np.int64), np.zeros(0), {})
     r_index, l_index, t_index = _find_columns(table)
     if _ends_half_written(rows, t_index):
-        rows.pop()
+        rows = rows[:-1]
 
     def column(index: int, meaning: str, *, counts: bool = False) -> NDArray[np.float64]:
         values = []
         for line, cells in rows:
-            value = _number(table, cells[index], line)
+            value = _number(cells[index])
             if value is None or (index != r_index and not (0 <= value < 2**62)) or (counts and value % 1):
                 raise UsageError(
                     f"{table.path}, line {line}: {table.columns[index]} is {cells[index]!r}, "
-                    f"which is not {meaning}; correct the row or delete it"
+                    f"which is not {meaning}; write it in plain digits, with no thousands separators, or delete the row"
                 )
             values.append(value)
         return np.array(values, dtype=np.float64)
@@ -205,7 +206,7 @@ def _read_table(table: Table) -> Episodes:
     extras: dict[str, NDArray[Any]] = {}
     for index, name in enumerate(table.columns):
         if index not in (r_index, l_index, t_index):
-            values = [_FLAGS.get(cells[index].lower(), _number(table, cells[index], n)) for n, cells in rows]
+            values = [_FLAGS.get(cells[index].lower(), _number(cells[index])) for _, cells in rows]
             texts = [cells[index] for _, cells in rows]
             extras[name] = np.array(texts, object) if None in values else np.array(values, np.float64)
     return Episodes(rewards, lengths, times + np.cumsum(falls), extras)
@@ -216,11 +217,10 @@ def _ends_half_written(rows: list[tuple[int, list[str]]], t_index: int) -> bool:
     return bool(rows) and not rows[-1][1][t_index]
 
 
-def _number(table: Table, cell: str, line: int) -> float | None:
+def _number(cell: str) -> float | None:
     if cell.lower() in _MISSING:
         return math.nan
-    number = table.plain_number(cell, line)
-    return None if number is None else float(number)
+    return float(cell) if NUMBER.fullmatch(cell) else None
 
 
 def _find_columns(table: Table) -> list[int]:
@@ -245,9 +245,9 @@ def _header(table: Table) -> dict[str, Any]:
 
 
 def _last_time(path: Path) -> float:
-    table = Table(path, expect=_COLUMNS)
+    table = Table(path, expect="r")
     index = table.columns.index("t")
-    times = (_number(table, cells[index], line) for line, cells in table)
+    times = (_number(cells[index]) for _, cells in table.rows)
     return max((t for t in times if t is not None and math.isfinite(t)), default=0.0)
 
 

@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 from rl.common.validation import require, suggest
 from rl.envs.monitor import read_episodes
 from rl.errors import UsageError
-from rl.files.tables import Table
+from rl.files.tables import NUMBER, Table
 from rl.files.text import PathLike, read_text
 
 Runs = PathLike | Sequence[PathLike] | Mapping[str, PathLike | Sequence[PathLike]]
@@ -77,7 +77,7 @@ def read_series(run: Run, x: str, metric: str) -> Series:
     columns: dict[str, NDArray[Any]] = {**episodes.extras, "r": episodes.rewards, "l": episodes.lengths}
     metrics_file = _home(run.path) / "metrics.csv"
     if metric not in columns and metrics_file.is_file():
-        table = Table(metrics_file, expect=["steps", "seconds"])
+        table = Table(metrics_file, expect="steps")
         require(metric in table.columns, _no_column(run, metric, [*columns, *table.columns]))
         xs, ys, points = _numbers(table, "seconds" if x == "time" else "steps"), _numbers(table, metric), "rows"
     else:
@@ -100,10 +100,9 @@ def _no_column(run: Run, name: str, known: list[str]) -> str:
 def _numbers(table: Table, name: str) -> NDArray[np.float64]:
     require(name in table.columns, f"{table.path} has lost its column {name!r}: restore it")
     index, values = table.columns.index(name), []
-    for line, cells in table:
-        number = table.plain_number(cells[index] or "nan", line)
-        if number is None:
-            raise UsageError(f"{table.path}, line {line}: {name} is {cells[index]!r}; make it a number or blank")
+    for line, cells in table.rows:
+        if not NUMBER.fullmatch(number := cells[index] or "nan"):
+            raise UsageError(f"{table.path}, line {line}: {name} is {cells[index]!r}; make it a plain number or blank")
         values.append(float(number))
     return np.array(values)
 

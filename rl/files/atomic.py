@@ -1,15 +1,23 @@
 """Writes files whole or not at all."""
 
 import contextlib
+import itertools
 import json
 import os
 import secrets
-from collections.abc import Iterator
+import shutil
+import sys
+import time
+from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 from rl.errors import UsageError
 from rl.files.text import PathLike
+
+T = TypeVar("T")
+READERS_BLOCK = sys.platform == "win32"  # there, a file that any program has open can't be moved or deleted
+HELD_SECONDS = 2.0
 
 
 @contextlib.contextmanager
@@ -27,9 +35,26 @@ def atomic_file(path: PathLike) -> Iterator[Path]:
     try:
         yield partial
         sync(partial)
-        partial.replace(target)
+        _replace(partial, target)
     finally:
-        partial.unlink(missing_ok=True)
+        with contextlib.suppress(PermissionError):
+            retry_while_held(lambda: partial.unlink(missing_ok=True))
+
+
+def retry_while_held(action: Callable[[], T]) -> T:
+    """Move or delete files, waiting out a brief reader such as a virus scanner. Raises PermissionError if it stays."""
+    deadline = time.monotonic() + HELD_SECONDS
+    while READERS_BLOCK and time.monotonic() < deadline:
+        with contextlib.suppress(PermissionError):
+            return action()
+        time.sleep(0.05)
+    return action()
+
+
+def back_up(path: Path) -> None:
+    names = (Path(f"{path}.bak{number or ''}") for number in itertools.count())
+    with atomic_file(next(name for name in names if not name.exists())) as partial:
+        shutil.copyfile(path, partial)
 
 
 def write_json(path: PathLike, value: Any) -> None:
@@ -46,3 +71,17 @@ def sync(path: Path) -> None:
         os.fsync(descriptor)
     finally:
         os.close(descriptor)
+
+
+def _replace(partial: Path, target: Path) -> None:
+    try:
+        try:
+            retry_while_held(lambda: partial.replace(target))
+        except PermissionError:
+            if not READERS_BLOCK:
+                raise
+            shutil.copyfile(partial, target)  # not atomic, but a reader that follows a log allows nothing else
+    except PermissionError as error:
+        raise UsageError(
+            f"can't write {target}: {error.strerror}; close it elsewhere or choose another path"
+        ) from error

@@ -110,6 +110,7 @@ def test_a_restarted_clock_keeps_rising(tmp_path):
         (HEAD + "r,l,t\n1,2.5,3\n", "line 3: l is '2.5'"),
         (HEAD + "r,l,t\n1,2,\n1,2,3\n", "line 3: t is ''"),
         (HEAD + "r;l;t\n1.234;2;3\n", "line 3: '1.234' could be"),
+        (HEAD + "r;l;t\n1.234,5;2;3\n", "line 3: r is '1.234,5'.*no thousands separators"),
         (HEAD + "r,l,t\n1,1,3\n1,1,2\n1,1,1\n", "line 4: episodes are out of order"),
     ],
 )

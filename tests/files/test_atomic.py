@@ -1,8 +1,11 @@
 import os
+import shutil
+from pathlib import Path
 
 import pytest
 
 from rl.errors import UsageError
+from rl.files import atomic
 from rl.files.atomic import write_json
 
 
@@ -24,3 +27,35 @@ def test_a_pipe_is_not_replaced(tmp_path):
     os.mkfifo(tmp_path / "pipe")
     with pytest.raises(UsageError, match="name a file"):
         write_json(tmp_path / "pipe", 1)
+
+
+def hold(monkeypatch, refusals):
+    """Refuses to replace a file as Windows does while it is being read. Returns the attempts."""
+    replace, attempts = Path.replace, []
+
+    def refusing(source, target):
+        attempts.append(target)
+        if len(attempts) <= refusals:
+            raise PermissionError(13, "Access is denied")
+        return replace(source, target)
+
+    monkeypatch.setattr(atomic, "READERS_BLOCK", True)
+    monkeypatch.setattr(Path, "replace", refusing)
+    return attempts
+
+
+def test_a_brief_reader_is_waited_for(tmp_path, monkeypatch):
+    attempts = hold(monkeypatch, 2)
+    monkeypatch.setattr(atomic, "HELD_SECONDS", 60)
+    write_json(tmp_path / "a.json", 1)
+    assert len(attempts) == 3 and (tmp_path / "a.json").read_text() == "1\n"
+
+
+def test_a_file_that_stays_open_is_written_in_place_or_named(tmp_path, monkeypatch):
+    hold(monkeypatch, 99)
+    monkeypatch.setattr(atomic, "HELD_SECONDS", 0)
+    write_json(tmp_path / "a.json", 1)
+    monkeypatch.setattr(shutil, "copyfile", Path.replace)  # a spreadsheet allows no writer either
+    with pytest.raises(UsageError, match="a.json: Access is denied; close it elsewhere"):
+        write_json(tmp_path / "a.json", 2)
+    assert os.listdir(tmp_path) == ["a.json"] and (tmp_path / "a.json").read_text() == "1\n"

@@ -2,13 +2,16 @@ import csv
 import subprocess
 import sys
 import tracemalloc
+from pathlib import Path
 
 import numpy as np
+import psutil
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from rl.errors import UsageError
+from rl.files import atomic
 from rl.files.tables import CsvLog, Table
 
 
@@ -26,7 +29,7 @@ def write(path, *rows, **options):
 
 
 def cells(path):
-    return [row for _, row in Table(path)]
+    return [row for _, row in Table(path).rows]
 
 
 def test_new_keys_add_columns_and_missing_values_are_blank(path):
@@ -71,7 +74,7 @@ def test_a_last_row_without_its_newline_is_never_lost(path):
 
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "cp1252"])
 def test_a_file_from_a_spreadsheet_is_continued(path, encoding):
-    text = '"#{""k"": 1";" ""j"": 2}";\r\n\r\na;b;\r\n-1,5;é, b;\r\n;;\r\n1.234,5;1,234;\r\n9;9;\r\n'
+    text = '"#{""k"": 1";" ""j"": 2}";\r\n\r\na;b;\r\n-1,5;é, b;\r\n;;\r\n1234,5;1,234;\r\n9;9;\r\n'
     path.write_bytes(text.encode(encoding))
     write(path, {"a": 0.5}, keep=2)
     assert path.read_bytes().decode() == '#{"k": 1, "j": 2}\na,b\n-1.5,"é, b"\n1234.5,1.234\n0.5,\n'
@@ -82,6 +85,7 @@ def test_a_file_from_a_spreadsheet_is_continued(path, encoding):
     ("text", "message"),
     [
         ("a;b\n1,234;2\n", "line 2: '1,234' could be 1234 or 1.234"),
+        ('a,b\r\n1.234,"2,5"\r\n', "line 2: '1.234' could be 1234 or 1.234"),
         ("a,b\n1,2\n1,5,2\n", "line 3: more cells"),
         ("a,a\n1,2\n", "line 1: two columns"),
         ('a,b\n1,"2\n3,4\n5,6\n', "line 2: a quote is never closed"),
@@ -89,10 +93,10 @@ def test_a_file_from_a_spreadsheet_is_continued(path, encoding):
     ],
 )
 def test_an_unclear_file_is_refused_and_left_alone(path, text, message):
-    path.write_text(text)
+    path.write_bytes(text.encode())
     with pytest.raises(UsageError, match=message):
         CsvLog(path)
-    assert path.read_text() == text
+    assert path.read_bytes() == text.encode()
     assert list(path.parent.iterdir()) == [path]
 
 
@@ -121,7 +125,7 @@ def test_any_text_survives_widening_and_reopening(tmp_path_factory, rows):
     write(path, *rows)
     assert write(path).rows == len(rows)
     table = Table(path)
-    assert [{k: v for k, v in zip(table.columns, row, strict=True) if v} for _, row in table] == rows
+    assert [{k: v for k, v in zip(table.columns, row, strict=True) if v} for _, row in table.rows] == rows
     with path.open(newline="", encoding="utf-8") as file:
         assert len(list(csv.reader(file))) == len(rows) + 1
 
@@ -147,9 +151,28 @@ def test_appending_holds_no_rows(path):
     assert peak < 200_000
 
 
-@pytest.mark.parametrize(("row", "number"), [("1.234,2", "1.234"), ('1.234,"2,5"', "1234")])
-def test_a_point_groups_thousands_only_beside_decimal_commas(path, row, number):
+@pytest.mark.parametrize(("row", "numbers"), [("1.234,2", ["1.234", "2"]), ('"1,234","2,5"', ["1.234", "2.5"])])
+def test_a_mark_before_three_digits_is_decimal_where_the_file_shows_it(path, row, numbers):
     path.write_bytes(f'#{{"k": 1}}\r\na,b\r\n{row}\r\n'.encode())
-    table = Table(path)
-    assert table.plain_number("1.234", 3) == number
-    assert table.has_plain_numbers == (number == "1.234")
+    assert cells(path) == [numbers]
+
+
+def test_the_log_is_closed_while_it_is_replaced(path, monkeypatch):
+    """Windows refuses to replace an open file."""
+    replace, held = Path.replace, []
+
+    def watched(source, target):
+        held.append(str(target) in [file.path for file in psutil.Process().open_files()])
+        return replace(source, target)
+
+    monkeypatch.setattr(Path, "replace", watched)
+    write(path, {"a": 1}, {"b": 2})
+    assert held == [False] * 3
+
+
+def test_a_reader_that_stays_loses_the_log_nothing(path, monkeypatch):
+    write(path, {"a": 1})
+    monkeypatch.setattr(atomic, "HELD_SECONDS", 0)
+    with path.open():  # it blocks a replacement on Windows
+        write(path, {"b": 2})
+    assert cells(path) == [["1", ""], ["", "2"]]
