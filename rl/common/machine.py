@@ -1,7 +1,9 @@
-"""What this machine has: devices and memory."""
+"""What this machine has: devices, cores and memory."""
 
 import contextlib
+import mmap
 import os
+import sys
 from pathlib import Path
 from typing import TypeAlias
 
@@ -11,6 +13,9 @@ from rl.common.validation import require
 from rl.errors import UsageError
 
 Device: TypeAlias = str | torch.device
+
+CGROUPS, OWN_CGROUPS = Path("/sys/fs/cgroup"), Path("/proc/self/cgroup")
+SURE_TO_FIT = 2**20  # bytes, for which the limit is not worth looking up
 
 
 def resolve_device(device: Device) -> torch.device:
@@ -34,18 +39,59 @@ def resolve_device(device: Device) -> torch.device:
     return resolved
 
 
+def available_cores() -> int:
+    """The cores that this process may run on, or fewer under a container's CPU quota."""
+    cores = [len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1]
+    for folder in _cgroup_folders("cpu"):
+        for names in ["cpu.max"], ["cpu.cfs_quota_us", "cpu.cfs_period_us"]:
+            with contextlib.suppress(ValueError, OSError):  # no such file, or a quota of "max"
+                quota, period = map(int, " ".join((folder / name).read_text() for name in names).split())
+                if quota > 0:
+                    cores.append(max(quota // period, 1))
+    return min(cores)
+
+
+def thread_limit() -> int:
+    """The available cores, or `OMP_NUM_THREADS` if that is lower."""
+    asked = os.environ.get("OMP_NUM_THREADS", "").partition(",")[0].strip()
+    return min(available_cores(), int(asked)) if asked.isdecimal() and int(asked) else available_cores()
+
+
 def memory_limit() -> int | None:
-    """The bytes of memory of this machine or container, where the platform tells."""
-    limits = []
-    with contextlib.suppress(AttributeError, ValueError, OSError):
-        limits.append(os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES"))
-    for path in "/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes":
-        with contextlib.suppress(ValueError, OSError):
-            limits.append(int(Path(path).read_text()))
-    return min(limits, default=None)
+    """The bytes of memory of this machine, or fewer in a container or under `ulimit`, where the platform tells."""
+    if sys.platform == "win32":
+        return None
+    import resource
+
+    caps = [resource.getrlimit(kind)[0] for kind in (resource.RLIMIT_AS, resource.RLIMIT_DATA)]
+    limits = [os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES"), *(cap for cap in caps if cap > 0)]
+    for folder in _cgroup_folders("memory"):
+        for name in "memory.max", "memory.limit_in_bytes":
+            with contextlib.suppress(ValueError, OSError):
+                limits.append(int((folder / name).read_text()))
+    return min(limits)
+
+
+def memory_in_use() -> int:
+    """The bytes that this process has in memory. 0 outside Linux."""
+    try:
+        return int(Path("/proc/self/statm").read_text().split()[1]) * mmap.PAGESIZE
+    except OSError:
+        return 0
 
 
 def require_memory(needed: int, what: str, fix: str) -> None:
-    limit = memory_limit()
-    if limit is not None and needed > limit:
+    if needed > SURE_TO_FIT and (limit := memory_limit()) is not None and needed > limit:
         raise UsageError(f"{what} needs {needed / 1e9:,.1f} GB and this machine has {limit / 1e9:.1f} GB: {fix}")
+
+
+def _cgroup_folders(controller: str) -> list[Path]:
+    """Where Linux states this process's limits: its own group and those above it, in either version of cgroups."""
+    folders = [CGROUPS, CGROUPS / controller]
+    with contextlib.suppress(OSError):
+        for line in OWN_CGROUPS.read_text().splitlines():
+            _, controllers, group = line.split(":", 2)
+            if not controllers or controller in controllers.split(","):
+                own = Path(group.lstrip("/"))
+                folders += [CGROUPS / controllers / path for path in (own, *own.parents)]
+    return folders
