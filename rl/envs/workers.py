@@ -3,6 +3,7 @@
 import contextlib
 import multiprocessing
 import multiprocessing.util
+import os
 import pickle
 import random
 import secrets
@@ -150,6 +151,7 @@ def _serve(pipe: Connection, factories: Any, inherited_pipes: list[Connection]) 
     # Signals to the process group are the parent's to handle: it saves, then closes the workers.
     for number in signal.SIGINT, signal.SIGTERM:
         signal.signal(number, lambda *_: None)
+    threading.Thread(target=_end_with_parent, args=[os.getppid()], name="parent watch", daemon=True).start()
     torch.set_num_threads(1)
     _seed_global_generators(secrets.randbits(32))  # forked workers would all share the parent's
     with contextlib.ExitStack() as cleanup:
@@ -162,12 +164,22 @@ def _serve(pipe: Connection, factories: Any, inherited_pipes: list[Connection]) 
             pipe.send((None, local.traits))
             while request := _next_request(pipe):
                 pipe.send((None, [pickle.dumps(answer) for answer in _run(local, *request)]))
-        except Exception as error:
+        except (Exception, SystemExit) as error:
             # Sent as text, because the exception itself may not survive pickling.
             is_usage = isinstance(error, UsageError)
             summary = str(error) if is_usage else f"{type(error).__name__}: {error}"
             with contextlib.suppress(OSError):
                 pipe.send(((UsageError if is_usage else EnvError, summary, traceback.format_exc()), None))
+
+
+def _end_with_parent(parent_id: int) -> None:
+    """An idle worker sees its pipe close. This ends one that is stuck in its environment."""
+    parent = multiprocessing.parent_process()
+    assert parent
+    while parent.is_alive() and os.getppid() == parent_id:  # the parent's other forks can keep it seeming alive
+        parent.join(0.5)
+    time.sleep(CLOSE_SECONDS)
+    os._exit(1)
 
 
 def _seed_global_generators(seed: int) -> None:

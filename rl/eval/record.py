@@ -11,6 +11,7 @@ from typing import IO, Any
 import numpy as np
 
 from rl.common.machine import Device
+from rl.common.processes import own_group
 from rl.common.settings import Natural, Positive, checked
 from rl.common.tree import Array
 from rl.common.validation import require
@@ -116,10 +117,8 @@ class VideoWriter:
         else:
             codec = ["-vf", "pad=ceil(iw/2)*2:ceil(ih/2)*2", "-c:v", "libx264", "-pix_fmt", "yuv420p"]
         command = [find_ffmpeg(), "-y", "-loglevel", "error", *source, *codec, f"file:{self._path}"]
-        # In a session of its own, so that Ctrl-C reaches the trainer alone.
-        return subprocess.Popen(
-            command, stdin=subprocess.PIPE, stdout=self._log, stderr=self._log, start_new_session=True
-        )
+        # Ctrl-C must reach the trainer alone. If that is killed, ffmpeg ends with its input.
+        return subprocess.Popen(command, stdin=subprocess.PIPE, stdout=self._log, stderr=self._log, **own_group())
 
 
 def _as_rgb(frame: Any) -> Array:

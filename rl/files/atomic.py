@@ -35,7 +35,7 @@ def atomic_file(path: PathLike) -> Iterator[Path]:
     try:
         yield partial
         sync(partial)
-        _replace(partial, target)
+        _put_in_place(partial, target)
     finally:
         with contextlib.suppress(PermissionError):
             retry_while_held(lambda: partial.unlink(missing_ok=True))
@@ -73,7 +73,7 @@ def sync(path: Path) -> None:
         os.close(descriptor)
 
 
-def _replace(partial: Path, target: Path) -> None:
+def _put_in_place(partial: Path, target: Path) -> None:
     try:
         try:
             retry_while_held(lambda: partial.replace(target))

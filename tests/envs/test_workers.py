@@ -7,6 +7,7 @@ import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
+from pathlib import Path
 
 import gymnasium as gym
 import numpy as np
@@ -18,6 +19,7 @@ from gymnasium import spaces
 from rl.envs import EnvRecipe, ensure_vec_env, workers
 from rl.errors import EnvError, UsageError
 from rl.eval import rl_evaluate
+from tests.envs.waiting import has_ended, wait_until
 from tests.toys import Counter, GoalCounter, NestedCounter, counter, zero_actor
 
 
@@ -81,6 +83,7 @@ def throw(self, action):
     [
         (lambda self, action: os._exit(3), "died with exit code 3"),
         (lambda self, action: time.sleep(600), "gave no answer in 0.2 s"),
+        (lambda self, action: sys.exit(), "raised SystemExit"),
         (throw, "raised Unpicklable: out of fuel"),
         (lambda self, action: (0, 0, False, False, {"lock": threading.Lock()}), "raised TypeError: cannot pickle"),
     ],
@@ -131,14 +134,23 @@ def test_another_thread_may_ask_for_rewards_meanwhile():
     env.close()
 
 
-def test_workers_end_when_their_parent_is_killed():
-    script = (
-        "import os, rl.envs; env = rl.envs.ensure_vec_env('CartPole-v1', num_envs=2, workers=2);"
-        "print(*[process.pid for process in env.processes], flush=True); input()"
-    )
-    with subprocess.Popen([sys.executable, "-c", script], stdin=subprocess.PIPE, stdout=subprocess.PIPE) as parent:
-        children = [psutil.Process(int(pid)) for pid in parent.stdout.readline().split()]
+PARENT = """
+import pathlib, sys, time, numpy, rl.envs, rl.eval.record
+from tests.toys import Counter, counter
+stuck = lambda: counter(step=lambda self, action: (print("stuck", flush=True), time.sleep(600)))
+env = rl.envs.ensure_vec_env([Counter, stuck], workers=2, timeout=600)
+video = rl.eval.record.VideoWriter(pathlib.Path(sys.argv[1]), 30)
+video.write(numpy.zeros((16, 16, 3), "uint8"))
+env.reset()
+env.step(numpy.zeros(2, int))
+"""
+
+
+def test_an_idle_worker_a_stuck_one_and_ffmpeg_end_when_their_parent_is_killed(tmp_path):
+    command = [sys.executable, "-c", PARENT, tmp_path / "video.mp4"]
+    with subprocess.Popen(command, cwd=Path(__file__).parents[2], stdout=subprocess.PIPE) as parent:
+        assert parent.stdout.readline().strip() == b"stuck"
+        children = psutil.Process(parent.pid).children(recursive=True)
         parent.kill()
-        assert len(children) == 2
-        # They share the parent's stdout, which ends only when the last of them has gone.
-        assert parent.communicate(timeout=60)[0] == b""
+    assert len(children) >= 3
+    wait_until(lambda: all(map(has_ended, children)))

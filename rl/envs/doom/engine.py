@@ -15,6 +15,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from rl.common.processes import children_end_with_us
 from rl.common.validation import import_extra, require
 from rl.envs.doom.scenarios import Player
 from rl.envs.doom.watchdog import Watchdog
@@ -104,7 +105,8 @@ class Engine:
                 self._try_out(launcher)
             self._game.set_doom_config_path(str(folder / "engine.ini"))
             self._game.set_vizdoom_path(launcher or self._executable)
-            self._game.init()
+            with children_end_with_us():
+                self._game.init()
         self._running = True
 
     def _try_out(self, launcher: str) -> None:
@@ -129,7 +131,7 @@ class Engine:
                 yield
         except self._failures as error:
             self.close()
-            cause = f"it hung for {HANG_SECONDS:g} s" if self._watchdog.fired else str(error).rstrip(".")
+            cause = f"it hung for {self._watchdog.seconds:g} s" if self._watchdog.fired else str(error).rstrip(".")
             raise EnvError(
                 f"the Doom engine died on {self._wad} ({cause}): check that the map is intact and that memory "
                 "has not run out; reset() starts a new engine"

@@ -10,10 +10,10 @@ class Watchdog:
     """Calls `on_hang`, from a thread of its own, once a `with` block has lasted `seconds`."""
 
     def __init__(self, seconds: float, on_hang: Callable[[], None]) -> None:
-        self.fired = False
+        self.seconds, self.fired = seconds, False
         self._block: object | None = None
         self._closed = threading.Event()
-        threading.Thread(target=self._watch, args=(seconds, on_hang), name="doom-watchdog", daemon=True).start()
+        threading.Thread(target=self._watch, args=[on_hang], name="doom-watchdog", daemon=True).start()
 
     def __enter__(self) -> None:
         self._block = object()
@@ -24,10 +24,10 @@ class Watchdog:
     def close(self) -> None:
         self._closed.set()
 
-    def _watch(self, seconds: float, on_hang: Callable[[], None]) -> None:
+    def _watch(self, on_hang: Callable[[], None]) -> None:
         # Polls are counted and no clock is read, so that a trainer suspended with Ctrl-Z keeps its engine.
         seen, polls = None, 0
-        while not self._closed.wait(seconds / POLLS):
+        while not self._closed.wait(self.seconds / POLLS):
             block = self._block
             polls = polls + 1 if block is not None and block is seen else 0
             seen = block

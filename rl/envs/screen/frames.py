@@ -3,6 +3,7 @@
 import contextlib
 import os
 import re
+import sys
 import threading
 import time
 from collections.abc import Generator
@@ -24,6 +25,8 @@ _Captures = Generator[tuple[float, Any], None, None]
 _DESKTOP = re.compile(r"desktop(?::(\d+)|:([1-9]\d*)x([1-9]\d*)([+-]\d+)([+-]\d+))?")
 _DESKTOP_RATE = 60
 _SECONDS_TO_OPEN = 20
+_SECONDS_TO_OPEN_DEVICE = 120  # on Windows, opening a capture card and each setting can take 20 s
+_LARGEST_PICTURE = 2**28  # bytes; a picture is read whole, and a video must not be
 
 
 class FrameSource:
@@ -37,6 +40,7 @@ class FrameSource:
         self._newest: tuple[float, Any] | None = None
         self._failure: Exception | None = None
         self._closed = False
+        self._seconds_to_open = _SECONDS_TO_OPEN_DEVICE if _is_device(screen.source) else _SECONDS_TO_OPEN
         self._thread = threading.Thread(target=self._run, args=[_open(screen)], name="frames", daemon=True)
         self._thread.start()
 
@@ -51,7 +55,7 @@ class FrameSource:
             return self._newest is not None and self._newest[0] - self._screen.latency > moment
 
         with self._arrived:
-            timeout = self._screen.latency + (self._screen.timeout if self._newest else _SECONDS_TO_OPEN)
+            timeout = self._screen.latency + (self._screen.timeout if self._newest else self._seconds_to_open)
             self._arrived.wait_for(lambda: fresh() or self.dead, timeout)
             if not fresh():
                 if isinstance(self._failure, UsageError):
@@ -86,12 +90,18 @@ class FrameSource:
             self._arrived.notify_all()
 
 
+def _is_device(source: str) -> bool:
+    return (source.isdecimal() and len(source) < 10) or source.startswith("/dev/")
+
+
 def _open(screen: Screen) -> _Captures:
     source = screen.source
     if match := _DESKTOP.fullmatch(source):
         return _desktop(import_extra("mss", "screen"), match)
-    if (source.isdecimal() and len(source) < 10) or source.startswith("/dev/"):
-        return _device(int(source) if source.isdecimal() else source, screen)
+    if _is_device(source):
+        device = int(source) if source.isdecimal() else source
+        # macOS asks for leave to use a camera only on the main thread.
+        return _device(device, screen, cv2.VideoCapture(device) if sys.platform == "darwin" else None)
     if "://" in source:
         return _stream(source, screen)
     require(
@@ -122,10 +132,12 @@ def _desktop(mss: Any, match: re.Match[str]) -> _Captures:
             clock.wait()
 
 
-def _device(device: int | str, screen: Screen) -> _Captures:
-    capture = cv2.VideoCapture(device)
-    capture.set(cv2.CAP_PROP_FRAME_WIDTH, screen.resolution[0])
-    capture.set(cv2.CAP_PROP_FRAME_HEIGHT, screen.resolution[1])
+def _device(device: int | str, screen: Screen, opened: cv2.VideoCapture | None) -> _Captures:
+    capture = opened or cv2.VideoCapture(device)
+    size = dict(zip((cv2.CAP_PROP_FRAME_WIDTH, cv2.CAP_PROP_FRAME_HEIGHT), screen.resolution, strict=True))
+    if any(capture.get(name) != pixels for name, pixels in size.items()):
+        for name, pixels in size.items():
+            capture.set(name, pixels)
     yield from _read(capture)
 
 
@@ -137,9 +149,9 @@ def _stream(url: str, screen: Screen) -> _Captures:
 
 def _file(path: str) -> _Captures:
     """A video plays once at its own speed, like a game that doesn't wait. A picture stays."""
-    if cv2.haveImageReader(path) and cv2.imcount(path) == 1:
-        picture, clock = cv2.imread(path), Clock(_DESKTOP_RATE)
-        while picture is not None:
+    if (picture := _still_picture(path)) is not None:
+        clock = Clock(_DESKTOP_RATE)
+        while True:
             yield time.perf_counter(), picture
             clock.wait()
     capture = cv2.VideoCapture(path)
@@ -150,6 +162,15 @@ def _file(path: str) -> _Captures:
         yield frame
         clock.wait()
     require(frame, f"{path} is no picture or video that OpenCV can read: save it as PNG, JPEG or MP4")
+
+
+def _still_picture(path: str) -> Any:
+    """Decoded from memory, since on Windows OpenCV can't open a picture whose path has a letter such as é."""
+    if not 0 < os.path.getsize(path) < _LARGEST_PICTURE:
+        return None
+    data = np.fromfile(path, np.uint8)
+    is_animated = len(cv2.imdecodemulti(data, cv2.IMREAD_COLOR, range=(0, 2))[1]) > 1
+    return None if is_animated else cv2.imdecode(data, cv2.IMREAD_COLOR)
 
 
 def _read(capture: cv2.VideoCapture) -> _Captures:

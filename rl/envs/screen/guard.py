@@ -7,17 +7,10 @@ them closes, for whatever reason, the guard lets go of those keys and stops that
 import contextlib
 import subprocess
 import sys
-from typing import Any
 
+from rl.common.processes import own_group
 from rl.envs.screen import _guard_process
 from rl.envs.screen.keyboard import Keyboard
-
-
-def own_group() -> dict[str, Any]:
-    """Popen arguments for a child that is spared the signals meant for us, Ctrl-C among them."""
-    if sys.platform == "win32":
-        return {"creationflags": subprocess.CREATE_NEW_PROCESS_GROUP}
-    return {"start_new_session": True}
 
 
 class Guard:
@@ -26,7 +19,10 @@ class Guard:
     def __init__(self) -> None:
         self._keyboard = Keyboard()
         self._process = subprocess.Popen(
-            [sys.executable, "-P", _guard_process.__file__], stdin=subprocess.PIPE, bufsize=0, **own_group()
+            [sys.executable, "-P", _guard_process.__file__],
+            stdin=subprocess.PIPE,
+            bufsize=0,
+            **own_group(own_console=True),
         )
 
     def press(self, key: str) -> None:

@@ -4,8 +4,7 @@ import os
 import signal
 import subprocess
 import sys
-import time
-from contextlib import closing, suppress
+from contextlib import closing
 from pathlib import Path
 
 import psutil
@@ -14,6 +13,7 @@ import pytest
 import rl
 from rl.algos.ppo import PPO
 from rl.errors import EnvError
+from tests.envs.waiting import has_ended, wait_until
 
 pytest.importorskip("vizdoom", reason="needs the doom extra")
 pytestmark = pytest.mark.skipif(os.name != "posix", reason="the engine is supervised on POSIX only")
@@ -29,12 +29,6 @@ for line in sys.stdin:
     exec(line)
     print("done", flush=True)
 """
-
-
-def is_alive(process):
-    with suppress(psutil.NoSuchProcess):
-        return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
-    return False
 
 
 class Trainer:
@@ -62,7 +56,7 @@ class Trainer:
 
     def leftovers(self):
         files = [*self.folder.iterdir(), *Path("/dev/shm").glob(f"*{self.instance}")]
-        return files + [child for child in self.children if is_alive(child)]
+        return files + [child for child in self.children if not has_ended(child)]
 
 
 @pytest.fixture
@@ -79,10 +73,7 @@ def trainer(tmp_path):
 def test_nothing_is_left_behind(trainer, ending):
     assert trainer.leftovers()
     trainer.run(ending)
-    deadline = time.monotonic() + 30
-    while trainer.leftovers() and time.monotonic() < deadline:
-        time.sleep(0.05)
-    assert not trainer.leftovers()
+    wait_until(lambda: not trainer.leftovers())
 
 
 def test_signals_to_the_process_group_spare_the_engine(trainer):
@@ -125,10 +116,10 @@ def test_a_dead_engine_leaves_the_last_checkpoint_intact(tmp_path):
 
 
 def test_a_hung_engine_is_an_error_and_reset_starts_another(trainer):
-    assert trainer.run("rl.envs.doom.engine.HANG_SECONDS = 3; env.close(); env.reset()")
-    psutil.Process(trainer.process.pid).children(recursive=True)[-1].suspend()
-    assert trainer.run("import pytest; pytest.raises(rl.errors.EnvError, env.step, 0).match('hung for 3 s')")
-    assert trainer.run("rl.envs.doom.engine.HANG_SECONDS = 60; env.reset(); env.step(0)")
+    assert trainer.run("env.unwrapped._engine._watchdog.seconds = 1")  # only now, as starting may take longer
+    trainer.children[-1].suspend()
+    assert trainer.run("import pytest; pytest.raises(rl.errors.EnvError, env.step, 0).match('hung for 1 s')")
+    assert trainer.run("env.reset(); env.step(0)")
 
 
 def test_a_hung_engine_does_not_block_close(trainer):

@@ -1,11 +1,13 @@
 import importlib.util
 import shutil
 import sys
-import time
 
 import pytest
 
 from examples.boss_fight.script import PROFILE
+from tests.envs.waiting import has_ended, wait_until
+
+__all__ = ["has_ended", "wait_until"]
 
 
 def needs(*modules, programs=()):
@@ -28,15 +30,8 @@ def edited_profile(folder, *edits):
         assert old in text
         text = text.replace(old, new)
     path = folder / "edited.toml"
-    path.write_text(text)
+    path.write_text(text, encoding="utf-8")
     return path
-
-
-def wait_until(condition, seconds=60):
-    deadline = time.monotonic() + seconds
-    while not condition():
-        assert time.monotonic() < deadline, "waited in vain"
-        time.sleep(0.02)
 
 
 class RecordingKeyboard:
@@ -68,12 +63,3 @@ def game_of(host):
 
     (game,) = (child for child in psutil.Process(host.pid).children() if "game.py" in child.cmdline())
     return game
-
-
-def has_ended(process):
-    import psutil
-
-    try:
-        return process.status() == psutil.STATUS_ZOMBIE
-    except psutil.NoSuchProcess:
-        return True

@@ -3,6 +3,7 @@ import dataclasses
 import math
 import threading
 import time
+from unittest import mock
 
 import cv2
 import numpy as np
@@ -71,3 +72,32 @@ def test_an_unreadable_file_is_the_users_mistake(tmp_path, name):
     (tmp_path / name).write_text("no pixels")
     with source(tmp_path / name) as video, pytest.raises(UsageError, match=f"{name} is no picture or video"):
         video.frame_after(0)
+
+
+@pytest.mark.parametrize("name", ["José/画面.png", "José/clip.avi"])
+def test_a_path_may_have_any_letters(tmp_path, name):
+    pixels, plain = np.full((16, 32, 3), (0, 0, 200), np.uint8), tmp_path / f"plain{name[-4:]}"
+    if name.endswith(".png"):
+        cv2.imwrite(str(plain), pixels)
+    else:
+        writer = cv2.VideoWriter(str(plain), cv2.VideoWriter_fourcc(*"MJPG"), 100, (32, 16))
+        writer.write(pixels)
+        writer.release()
+    (tmp_path / "José").mkdir()
+    with source(plain.rename(tmp_path / name)) as file:
+        np.testing.assert_allclose(file.frame_after(-math.inf)[8, 8], (200, 0, 0), atol=5)
+        if name.endswith(".png"):
+            assert file.frame_after(time.perf_counter()).shape == (16, 32, 3)  # a picture stays
+
+
+@pytest.mark.parametrize(("platform", "size", "settings"), [("darwin", 256, 0), ("win32", 640, 2)])
+def test_a_slow_capture_card_is_waited_for_and_macos_opens_it_on_our_thread(monkeypatch, platform, size, settings):
+    card, threads = mock.Mock(), []
+    card.get.return_value, card.read.side_effect = size, [(True, np.zeros((2, 2, 3), np.uint8)), (False, None)]
+    card.isOpened = lambda: time.sleep(0.1) or True
+    monkeypatch.setattr(cv2, "VideoCapture", lambda _: threads.append(threading.current_thread()) or card)
+    monkeypatch.setattr(frames, "_SECONDS_TO_OPEN", 0)
+    monkeypatch.setattr(frames, "sys", mock.Mock(platform=platform))
+    with source(0) as device:
+        assert device.frame_after(-math.inf).shape == (2, 2, 3)
+    assert (threads == [threading.current_thread()]) == (platform == "darwin") and card.set.call_count == settings

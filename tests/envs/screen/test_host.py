@@ -19,7 +19,7 @@ from rl.envs.screen.profile import Game
 from rl.envs.screen.profile_file import load_profile
 from rl.envs.screen.tokens import load_token, token_file
 from rl.errors import EnvError, UsageError
-from tests.envs.screen.support import RecordingKeyboard, needs, wait_until
+from tests.envs.screen.support import RecordingKeyboard, has_ended, needs, wait_until
 
 pytestmark = needs("flask", "waitress")
 
@@ -211,6 +211,25 @@ def test_a_restart_ends_only_the_hosts_own_game_and_no_shell_reads_its_command(t
     finally:
         ours.stop()
         twin.stop()
+
+
+@needs("psutil")
+def test_a_game_whose_launcher_has_left_is_stopped_too(tmp_path):
+    import psutil
+
+    launcher = (
+        "import subprocess, sys; game = subprocess.Popen([sys.executable, '-c', 'import time; time.sleep(600)']);"
+        "open('pid', 'w').write(str(game.pid))"
+    )
+    told = []
+    ours = GameProcess(Game(("{python}", "-c", launcher), tmp_path, "", 1), None, told.append)
+    ours.restart()
+    wait_until(lambda: not ours.running())
+    game = psutil.Process(int((tmp_path / "pid").read_text()))
+    assert not has_ended(game) and told[-1] != 0  # the guard still knows what to stop
+    ours.stop()
+    wait_until(lambda: has_ended(game))
+    assert told[-1] == 0
 
 
 def test_a_game_that_someone_else_started_is_left_alone(tmp_path):

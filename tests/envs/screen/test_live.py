@@ -23,8 +23,13 @@ pytestmark = [*needs_desktop, pytest.mark.usefixtures("desktop"), pytest.mark.fi
 
 
 def hold_left(env):
+    def is_held():
+        if "outcome" in env.step(LEFT)[4]:  # the game doesn't wait for a test that was starved of CPU
+            env.reset()
+        return keys_down() == {"a"}
+
     env.reset()
-    wait_until(lambda: env.step(LEFT) and keys_down() == {"a"})
+    wait_until(is_held)
 
 
 def finish(env, choose):
@@ -47,7 +52,9 @@ def test_the_script_wins_though_another_window_took_the_focus():
             other.set_input_focus(X.RevertToParent, X.CurrentTime)
             display.sync()
             info = finish(env, scripted_action)
-            if not info["is_success"]:  # the game doesn't wait for a test that was starved of CPU
+            for _ in range(5):  # a fight is lost if the test is starved of CPU, and never won without the keys
+                if info["is_success"]:
+                    break
                 env.reset()
                 info = finish(env, scripted_action)
             display.sync()
@@ -81,6 +88,7 @@ def test_play_goes_on_after_the_game_is_killed_or_frozen(tmp_path):
         hold_left(env)
         killed = game_of(host)
         killed.kill()
+        wait_until(lambda: has_ended(killed))
         assert finish(env, lambda _: LEFT)["outcome"] == "interrupted"
         assert not keys_down()
         hold_left(env)

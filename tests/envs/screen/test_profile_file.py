@@ -82,7 +82,7 @@ def test_keys_may_be_capitals_or_bare_digits(tmp_path):
 def test_a_profile_saved_on_windows_reads_the_same(tmp_path, encoding):
     path = edited_profile(tmp_path, ("plain-rl boss fight", "Boss™"))
     expected = load_profile(path)
-    path.write_text(path.read_text(), encoding=encoding, newline="\r\n")
+    path.write_text(path.read_text("utf-8"), encoding=encoding, newline="\r\n")
     assert load_profile(path) == expected
 
 

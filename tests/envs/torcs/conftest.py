@@ -1,6 +1,5 @@
 import ast
 import socket
-import time
 from contextlib import ExitStack
 from pathlib import Path
 
@@ -10,8 +9,7 @@ import pytest
 
 import rl.envs.torcs  # noqa: F401
 from tests.envs.torcs.fake_server import FakeServer
-
-PATIENT = 60  # seconds: no test may fail because the machine is busy
+from tests.envs.waiting import PATIENT
 
 _LINES = [line.split(" ", 2) for line in Path(__file__).with_name("exchange.txt").read_text().splitlines()[1:]]
 RECORDED = [(sender, ast.literal_eval(datagram)) for _, sender, datagram in _LINES]
@@ -22,13 +20,6 @@ def free_port():
     with socket.socket(socket.AF_INET, socket.SOCK_DGRAM) as probe:
         probe.bind(("127.0.0.1", 0))
         return probe.getsockname()[1]
-
-
-def wait_until(condition):
-    deadline = time.monotonic() + PATIENT
-    while not condition():
-        assert time.monotonic() < deadline
-        time.sleep(0.01)
 
 
 def follow_the_road(obs):
@@ -48,7 +39,9 @@ def drive(env, policy=follow_the_road):
 @pytest.fixture
 def make():
     with ExitStack() as stack:
-        yield lambda **kwargs: stack.enter_context(gym.make("Torcs-v0", **{"timeout": PATIENT, **kwargs}))
+        yield lambda **kwargs: stack.enter_context(
+            gym.make("Torcs-v0", **{"timeout": PATIENT, "connect_timeout": PATIENT, **kwargs})
+        )
 
 
 @pytest.fixture

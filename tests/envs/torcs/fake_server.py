@@ -79,8 +79,8 @@ class FakeServer:
         self.patience, self.realtime = patience, realtime
         self.lap_length, self.race_laps = lap_length, race_laps
         self.crash_on_restart = crash_on_restart
-        self.races = self.restarts = self.missed = 0
-        self.car = self.controls = self.client = self.waiting_for = None
+        self.races = self.restarts = self.missed = self.ticks_to_miss = 0
+        self.car = self.controls = self.client = self.missed_when_last_sent = None
         self.stopping = threading.Event()
         self.thread = threading.Thread(target=self.serve, daemon=True)
 
@@ -117,8 +117,10 @@ class FakeServer:
         next_tick = time.monotonic()
         while not self.stopping.is_set():
             self.send(self.car.datagram())
-            self.waiting_for = self.patience  # tests change the patience in mid-race
-            text, _ = self.receive(self.waiting_for)
+            self.missed_when_last_sent = self.missed
+            text, _ = self.receive(self.patience)
+            while text.startswith("SCR(init"):  # repeated because our answer was slow, so it is no action
+                text, _ = self.receive(self.patience)
             self.missed += not text
             self.controls |= {name: float(value) for name, value in re.findall(r"\((\w+) (\S+?)\)", text)}
             if self.controls["meta"]:
@@ -138,6 +140,9 @@ class FakeServer:
     def receive(self, seconds):
         deadline = time.monotonic() + seconds
         while not self.stopping.is_set():
+            if self.ticks_to_miss:
+                self.ticks_to_miss -= 1
+                break
             self.socket.settimeout(min(seconds, 0.02))
             try:
                 datagram, sender = self.socket.recvfrom(1000)

@@ -17,10 +17,12 @@ import pytest
 from rl.envs.torcs import TorcsEnv
 from rl.errors import EnvError, UsageError
 from tests.envs.torcs import fake_server
-from tests.envs.torcs.conftest import COUNTDOWN, FINISHED, PATIENT, RACING, drive, free_port, wait_until
+from tests.envs.torcs.conftest import COUNTDOWN, FINISHED, RACING, drive, free_port
+from tests.envs.waiting import PATIENT, has_ended, wait_until
 
 STRAIGHT = np.zeros(1, np.float32)
 START = [(b"SCR(init", [b"***identified***\0", COUNTDOWN]), (b"(meta 0)", [RACING])]
+launches = pytest.mark.skipif(os.name != "posix", reason="command= needs Linux or macOS")
 
 
 @pytest.fixture
@@ -103,13 +105,8 @@ def launched(port):
     return found
 
 
-def is_alive(process):
-    with suppress(psutil.NoSuchProcess):
-        return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
-    return False
-
-
 @pytest.mark.parametrize("closed", [True, False])
+@launches
 def test_a_launched_server_stops_with_its_group_and_nothing_else(closed):
     settings = launching()
     with subprocess.Popen(["cat"], stdin=subprocess.PIPE) as bystander:
@@ -123,10 +120,11 @@ def test_a_launched_server_stops_with_its_group_and_nothing_else(closed):
         else:
             del env
             gc.collect()
-        wait_until(lambda: not any(map(is_alive, group)))
+        wait_until(lambda: all(map(has_ended, group)))
         assert bystander.poll() is None
 
 
+@launches
 def test_a_launched_server_ends_when_the_trainer_is_killed(tmp_path):
     settings = launching() | {"timeout": PATIENT}
     script = f"from rl.envs.torcs import TorcsEnv; env = TorcsEnv(**{settings!r}); env.reset(); print(); input()"
@@ -141,10 +139,11 @@ def test_a_launched_server_ends_when_the_trainer_is_killed(tmp_path):
         group = psutil.Process(trainer.pid).children(recursive=True)
         assert len(group) == 3
         trainer.kill()
-    wait_until(lambda: not any(map(is_alive, group)))
+    wait_until(lambda: all(map(has_ended, group)))
     assert not list(tmp_path.glob("plain-rl-*"))
 
 
+@launches
 def test_a_server_that_ignores_sigterm_is_stopped_too(make):
     settings = launching()
     settings["command"][-1] = f"trap '' TERM; {settings['command'][-1]}"
@@ -152,19 +151,22 @@ def test_a_server_that_ignores_sigterm_is_stopped_too(make):
     env.reset()
     group = launched(settings["port"])
     env.close()
-    wait_until(lambda: not any(map(is_alive, group)))
+    wait_until(lambda: all(map(has_ended, group)))
 
 
+@launches
 def test_a_server_that_crashes_on_a_restart_is_launched_again(make):
     env = make(**launching("--crash-on-restart"))
     assert np.array_equal(env.reset()[0], env.reset()[0])
 
 
+@launches
 def test_a_server_that_has_finished_its_race_is_launched_again(make):
     env = make(**launching("--lap-length=10", "--race-laps=1"), laps=2)
     assert [drive(env)[-1][4]["laps"] for _ in range(2)] == [1, 1]
 
 
+@launches
 def test_a_crash_is_an_error_and_reset_launches_again(make):
     settings = launching()
     env = make(**settings)
@@ -177,22 +179,26 @@ def test_a_crash_is_an_error_and_reset_launches_again(make):
     assert env.reset()[0] in env.observation_space
 
 
+@launches
 def test_a_command_that_exits_is_quoted_and_no_shell_reads_it(make):
     with pytest.raises(EnvError, match=r"status 0, and last printed 'no track; \$HOME'"):
         make(port=free_port(), command="echo 'no track;' $HOME").reset()
 
 
+@launches
 def test_a_missing_program_is_a_usage_error(make, tmp_path):
     with pytest.raises(UsageError, match="can't run .*torcs"):
         make(port=free_port(), command=[tmp_path / "torcs"]).reset()
 
 
+@launches
 def test_a_file_that_the_system_cannot_run_is_quoted(make, tmp_path):
     (tmp_path / "torcs").touch(0o700)
     with pytest.raises(EnvError, match="did not start .*format error"):
         make(port=free_port(), command=[tmp_path / "torcs"]).reset()
 
 
+@launches
 def test_nothing_is_launched_onto_a_port_in_use(make, serve):
     server = serve()
     with pytest.raises(UsageError, match="is taken"):

@@ -8,7 +8,8 @@ from rl.algos.ddpg import DDPG
 from rl.envs import EnvRecipe
 from rl.envs.torcs import TorcsEnv
 from rl.errors import UsageError
-from tests.envs.torcs.conftest import PATIENT, drive, follow_the_road, wait_until
+from tests.envs.torcs.conftest import drive, follow_the_road
+from tests.envs.waiting import PATIENT, wait_until
 
 STRAIGHT = np.zeros(1, np.float32)
 
@@ -68,15 +69,12 @@ def test_a_late_client_gets_the_newest_sensors_and_is_told(make, serve):
     server = serve()
     env = make(port=server.port)
     obs, _ = env.reset()
-    server.patience = 0.001
     env.step(STRAIGHT)
-    wait_until(lambda: server.missed >= 20)
-    server.patience = 60
-    wait_until(lambda: server.waiting_for == 60)
-    missed = server.missed
+    server.ticks_to_miss = missed = 20
+    wait_until(lambda: server.missed_when_last_sent == missed)
     obs, *_, info = env.step(STRAIGHT)
     assert obs[2] == pytest.approx(0.036 * server.car.speed, rel=1e-4)
-    assert info["late"] >= 0.02 * 15
+    assert info["late"] == pytest.approx(0.02 * missed)
     assert info["missed_deadlines"] == missed
     info = env.step(np.array(follow_the_road(obs), np.float32))[4]
     assert info == {"late": 0, "missed_deadlines": missed}
@@ -88,10 +86,9 @@ def test_reset_after_a_pause_that_overflowed_the_socket(make, serve):
     server = serve()
     env = make(port=server.port)
     start, _ = env.reset()
-    server.patience = 0.0001
     env.step(STRAIGHT)
-    wait_until(lambda: server.missed > 600)
-    server.patience = 60
+    server.ticks_to_miss = 600
+    wait_until(lambda: server.missed_when_last_sent == 600)
     assert np.array_equal(env.reset()[0], start)
 
 
