@@ -1,9 +1,10 @@
 PYTHON ?= python3
 VENV ?= .venv
+LOWEST := .venv-lowest
 BIN := $(VENV)/bin
 PIP := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 
-.PHONY: demo test wheel-check bench
+.PHONY: demo test wheel-check compile-check lowest-check windows-check bench
 
 # Trains PPO on CartPole, evaluates it and writes a video.
 demo: $(VENV)/.core
@@ -21,6 +22,25 @@ test: $(VENV)/.dev
 # Installs a built wheel with no extras, outside the checkout, and runs the commands there.
 wheel-check: $(VENV)/.dev
 	$(BIN)/python .ci/check_install.py
+
+# Compares compiled and plain updates over many more settings than `make test` does.
+compile-check: $(VENV)/.dev
+	$(BIN)/pytest -q tests/compiling --broad
+
+# Runs the tests at the lower bounds of pyproject.toml. PINS="torch==2.13.0" takes another version of a package.
+lowest-check:
+	test -x $(LOWEST)/bin/python || $(PYTHON) -m venv $(LOWEST)
+	$(LOWEST)/bin/python .ci/lowest_bounds.py $(PINS) >$(LOWEST)/bounds.txt
+	$(LOWEST)/bin/python -m pip install --quiet --constraint $(LOWEST)/bounds.txt --editable ".[dev]"
+	$(LOWEST)/bin/pytest -q -ra $(TESTS)
+
+# Runs Windows' own Python under Wine. PARTS="readme resume" runs only those: see docs/platforms.md.
+windows-check: .windows/installed
+	$(PYTHON) .ci/windows_check.py $(PARTS)
+
+.windows/installed: .ci/windows_install.sh pyproject.toml constraints.txt
+	timeout 1200 .ci/windows_install.sh $(PYTHON)
+	touch $@
 
 # Installs what benchmarks/ needs.
 bench: $(VENV)/.core

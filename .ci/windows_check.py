@@ -1,0 +1,66 @@
+"""Runs Windows' own Python under Wine, on a display and in a Wine prefix of its own.
+
+    python .ci/windows_check.py [PART ...]
+
+A part is the name of a test in windows_tests.py without its `test_`, or `suite`, or a path in tests/.
+"""
+
+import os
+import re
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+ROOT = Path(__file__).resolve().parent.parent
+HOME = ROOT / ".windows"
+COMMANDS = re.findall(r"^def test_(\w+)", (ROOT / ".ci/windows_tests.py").read_text("utf-8"), re.MULTILINE)
+# What touches files, processes, sockets or integer widths. The rest is arithmetic that takes long under Wine.
+SUITE = [*("tests/files", "tests/common", "tests/data", "tests/eval", "tests/envs", "tests/run", "tests/cli")]
+SECONDS = int(os.environ.get("WINDOWS_CHECK_SECONDS", 900))  # for each of the two runs of pytest
+
+
+def pytest(arguments: list[str], variables: dict[str, str]) -> bool:
+    started = time.monotonic()
+    command = ["wine", str(HOME / "python/python.exe"), "-u", "-m", "pytest", "-ra", "-p", "no:cacheprovider"]
+    # Through a pipe, since Python under Wine can't take over a file or a terminal as its output.
+    with subprocess.Popen(["cat"], stdin=subprocess.PIPE) as relay:
+        streams = {"stdin": subprocess.DEVNULL, "stdout": relay.stdin, "stderr": relay.stdin}
+        try:
+            status = subprocess.run([*command, *arguments], cwd=ROOT, env=variables, timeout=SECONDS, **streams)
+        except subprocess.TimeoutExpired:
+            print(f"\nno end after {SECONDS} s: run fewer parts, or raise WINDOWS_CHECK_SECONDS")
+            return False
+        finally:
+            subprocess.run(["wineserver", "--kill"], env=variables)  # of this prefix alone
+    print(f"took {time.monotonic() - started:.0f} s", flush=True)
+    return status.returncode == 0
+
+
+def main(parts: list[str]) -> bool:
+    for part in parts:
+        if part not in [*COMMANDS, "suite"] and not part.startswith("tests"):
+            sys.exit(f"there is no part {part!r}: choose from {', '.join(COMMANDS)}, suite, or a path in tests/")
+    commands = [f".ci/windows_tests.py::test_{part}" for part in parts if part in COMMANDS]
+    suite = [path for part in parts if part not in COMMANDS for path in (SUITE if part == "suite" else [part])]
+    display = ["Xvfb", "-displayfd", "1", "-screen", "0", "640x480x24", "-nolisten", "tcp", "-noreset"]
+    with subprocess.Popen(display, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL, text=True) as server:
+        variables = os.environ | {
+            "DISPLAY": f":{server.stdout.readline().strip()}",
+            "LC_ALL": "C.UTF-8",  # for file names
+            "KMP_AFFINITY": "disabled",
+            "PYTHONPATH": f"Z:{ROOT};Z:{HOME}/site",
+            "WINEDEBUG": "-all",
+            "WINEDLLOVERRIDES": "mscoree,mshtml,winemenubuilder.exe,winedbg.exe=;ucrtbase=n,b",
+            "WINEPATH": f"Z:{HOME}/python;Z:{HOME}/python/Library/bin",
+            "WINEPREFIX": str(HOME / "prefix"),
+        }
+        try:
+            passed = [pytest(arguments, variables) for arguments in (commands, suite) if arguments]
+        finally:
+            server.terminate()
+    return all(passed)
+
+
+if __name__ == "__main__":
+    sys.exit(not main(sys.argv[1:] or [*COMMANDS, "suite"]))
