@@ -97,7 +97,8 @@ def space_from_json(data: dict[str, Any]) -> Space:
     if kind == "Box":
         return spaces.Box(first, second, shape, dtype)
     if kind == "Discrete":
-        return spaces.Discrete(int(first), start=int(second), dtype=dtype)
+        options: dict[str, Any] = {} if dtype is np.int64 else {"dtype": dtype}  # Gymnasium 1.2.1 has no dtype
+        return spaces.Discrete(int(first), start=int(second), **options)
     return spaces.MultiDiscrete(first, dtype, start=second)
 
 
