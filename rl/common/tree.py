@@ -33,7 +33,7 @@ def leaves(tree: Tree, like: Tree = None) -> list[Any]:
 
 
 def take(tree: Tree, index: Any) -> Tree:
-    return tree_map(lambda leaf: leaf[index], tree)
+    return tree[index] if type(tree) is np.ndarray else tree_map(lambda leaf: leaf[index], tree)
 
 
 def put(tree: Tree, index: Any, values: Tree) -> None:
@@ -61,8 +61,10 @@ def to_numpy(tree: Tree) -> Tree:
 
 def to_tensors(tree: Tree, device: torch.device = CPU) -> Tree:
     """Tensors on `device`. On the CPU they share memory with the arrays where they can."""
-    if isinstance(tree, dict | tuple):
-        return tree_map(lambda leaf: to_tensors(leaf, device), tree)
+    if isinstance(tree, dict):
+        return {key: to_tensors(branch, device) for key, branch in tree.items()}
+    if isinstance(tree, tuple):
+        return tuple([to_tensors(branch, device) for branch in tree])
     if not isinstance(tree, torch.Tensor):
         array = np.asarray(tree)
         if array.dtype.kind == "u" and array.itemsize > 1:
@@ -70,6 +72,8 @@ def to_tensors(tree: Tree, device: torch.device = CPU) -> Tree:
         elif not (array.flags.c_contiguous and array.flags.writeable):
             array = array.copy()
         tree = torch.from_numpy(array)
+        if device == CPU:
+            return tree
     if device == tree.device:
         return tree
     if device.type == "mps" and tree.dtype == torch.float64:

@@ -10,6 +10,12 @@ from rl.common.spaces import Space, action_bounds, choice_counts, require_action
 from rl.common.tree import Array, Batch, Tree, leaves
 from rl.errors import DivergenceError, UsageError
 
+LARGEST_REWARD = 3e38  # float32's range
+NAN_ACTION = "an action is NaN or infinite: lower lr, or scale the observations and rewards"
+NAN_OBS = "with a NaN or an infinity: observations must be finite"
+NO_LEGAL_ACTION = "an action mask with no legal action: end the episode there, or allow a pass"
+LATE_MASK = "its first action mask: give one from the first reset() on"
+
 
 class BadOutput(Exception):
     """Says what an environment returned. The catcher adds which one, and when."""
@@ -22,11 +28,8 @@ class Boundary:
         self._action_space = action_space
         self._action_shape = (num_envs, *(action_space.shape or ()))
         self._low, self._high = action_bounds(action_space)
-        self._is_discrete = isinstance(action_space, spaces.Discrete)
-        self._first_choice, self._last_choice = (
-            int(self._low.flat[0] if self._is_discrete else 0),
-            self._high.max().item(),
-        )
+        self.is_discrete = isinstance(action_space, spaces.Discrete)
+        self._first_choice, self._last_choice = self._low.min().item(), self._high.max().item()
         self.choices = None if isinstance(action_space, spaces.Box) else choice_counts(action_space)
 
     def write_obs(self, batch: Tree, lane: int, obs: Tree) -> None:
@@ -40,30 +43,45 @@ class Boundary:
             raise BadOutput(
                 f"an action mask of {len(flat)} values, where {self._action_space} needs {self.choices.sum()}"
             )
-        if not np.logical_or.reduceat(flat, self.choices.cumsum() - self.choices).all():
-            raise BadOutput("an action mask with no legal action: end the episode there, or allow a pass")
+        if not self.allows_an_action(flat):
+            raise BadOutput(NO_LEGAL_ACTION)
         return flat
 
-    def legal_actions(self, actions: Array) -> Any:
-        """The actions clipped to the space, in its type, one for each environment."""
+    def allows_an_action(self, masks: Array) -> bool:
+        """Whether every one of `masks` leaves a choice for each element of the action."""
+        assert self.choices is not None
+        return bool(np.logical_or.reduceat(masks, self.choices.cumsum() - self.choices, axis=-1).all())
+
+    def legal_actions(self, actions: Array) -> Array:
+        """The actions clipped to the space and in its type."""
         if actions.shape != self._action_shape:
-            if actions.size != math.prod(self._action_shape):
-                raise UsageError(
-                    f"the actions have shape {actions.shape}, but the environments take {self._action_shape}"
-                )
+            require_action_shape(actions.shape, self._action_shape)
             actions = actions.reshape(self._action_shape)
         dtype = self._action_space.dtype
         assert dtype is not None
         if actions.dtype.kind == "f":
-            if not _is_finite(actions):
-                raise DivergenceError("an action is NaN or infinite: lower lr, or scale the observations and rewards")
+            if not is_finite(actions):
+                raise DivergenceError(NAN_ACTION)
             if dtype.kind != "f":
                 actions = actions.round()
-        if self._is_discrete:
-            low, high = self._first_choice, self._last_choice
-            return [int(low if action < low else high if action > high else action) for action in actions.tolist()]
-        clipped = np.minimum(np.maximum(actions, self._low), self._high).astype(dtype, copy=False)
-        return clipped if clipped.ndim > 1 else [np.array(action) for action in clipped]
+        clipped: Array = np.minimum(np.maximum(actions, self._low), self._high).astype(dtype, copy=False)
+        return clipped
+
+    def lane_actions(self, actions: Array) -> Any:
+        """`legal_actions` as single environments take them: ints for a Discrete space, and otherwise arrays."""
+        if not self.is_discrete:
+            legal = self.legal_actions(actions)
+            return legal if legal.ndim > 1 else [np.array(action) for action in legal]
+        if actions.shape == self._action_shape and actions.dtype.kind == "i":
+            choices = actions.tolist()
+            if self._first_choice <= min(choices) and max(choices) <= self._last_choice:
+                return choices
+        return self.legal_actions(actions).tolist()
+
+
+def require_action_shape(given: tuple[int, ...], needed: tuple[int, ...]) -> None:
+    if math.prod(given) != math.prod(needed):
+        raise UsageError(f"the actions have shape {given}, but the environments take {needed}")
 
 
 def read_reward(reward: Any) -> float:
@@ -71,21 +89,21 @@ def read_reward(reward: Any) -> float:
         value = float(reward.item() if isinstance(reward, np.ndarray) else reward)
     except (TypeError, ValueError):
         raise BadOutput(f"the reward {reward!r}, which is not one number") from None
-    if not abs(value) < 3e38:  # float32's range
+    if not abs(value) < LARGEST_REWARD:
         raise BadOutput(f"the reward {value}: rewards must be finite")
     return value
 
 
-def require_rows(values: Batch, count: int) -> None:
+def require_rows(values: Batch, count: int, what: str = "environments") -> None:
     for key, tree in values.items():
-        for leaf in leaves(tree):
+        for leaf in leaves(tree) if isinstance(tree, dict | tuple) else (tree,):
             if leaf.shape[:1] != (count,):
-                raise UsageError(f"{key!r} has shape {leaf.shape}: it needs a row for each of {count} environments")
+                raise UsageError(f"{key!r} has shape {tuple(leaf.shape)}: it needs a row for each of {count} {what}")
 
 
-def _is_finite(array: Array) -> bool:
-    # For the few numbers that most environments have, Python's own sum is several times faster.
-    return (array.size <= 64 and math.isfinite(sum(array.ravel().tolist()))) or bool(np.isfinite(array).all())
+def is_finite(array: Array) -> bool:
+    # A sum is finite only if its terms are. For the few numbers that most environments have, Python's is fastest.
+    return (array.size <= 128 and math.isfinite(sum(array.ravel().tolist()))) or bool(np.isfinite(array).all())
 
 
 def _write(space: Tree, batch: Tree, lane: int, obs: Tree, name: str) -> None:
@@ -103,10 +121,10 @@ def _write(space: Tree, batch: Tree, lane: int, obs: Tree, name: str) -> None:
         raise BadOutput(f"{name} that is not an array") from None
     if array.shape != batch.shape[1:] or array.dtype.kind not in "biuf":
         raise BadOutput(f"{name} of shape {array.shape} and type {array.dtype}, but its space is {space}")
-    if array.dtype.kind == "f" and not _is_finite(array):
-        raise BadOutput(f"{name} with a NaN or an infinity: observations must be finite")
+    if array.dtype.kind == "f" and not is_finite(array):
+        raise BadOutput(f"{name} {NAN_OBS}")
     batch[lane] = array
     if array.dtype != batch.dtype:
         stored = batch[lane]
-        if not (_is_finite(stored) if batch.dtype.kind == "f" else (stored == array).all()):
+        if not (is_finite(stored) if batch.dtype.kind == "f" else (stored == array).all()):
             raise BadOutput(f"{name} with values that {batch.dtype} can't hold: scale it, or widen the space's type")

@@ -2,55 +2,47 @@
 
 import copy
 import dataclasses
-import inspect
-import time
+import itertools
 import warnings
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, TypeAlias
+from time import perf_counter
+from typing import Any
 
 import numpy as np
 import torch
 
 from rl.common.spaces import zeros
-from rl.common.tree import Array, Batch, Tree, leaves, put, take, to_numpy, to_tensors, tree_map
-from rl.data.boundary import BadOutput, Boundary, read_reward, require_rows
-from rl.data.episodes import Episode, EpisodeRecord
+from rl.common.tree import CPU, Array, Batch, Tree, leaves, put, take, to_numpy, to_tensors, tree_map
+from rl.data.acting import ActFn, call_act_fn, needs_state, parameters_of
+from rl.data.boundary import LARGEST_REWARD, LATE_MASK, BadOutput, Boundary, is_finite, read_reward, require_rows
+from rl.data.episodes import MAX_RECORD_BYTES, Episode, EpisodeRecord
 from rl.data.timing import LatenessWatch, Stopwatch
 from rl.envs.vector import Info, Origin, Ownership, VecEnv
-from rl.errors import EnvError, UsageError
-
-ActFn: TypeAlias = Callable[..., Mapping[str, Tree]]
-
-
-def parameters_of(function: Callable[..., Any]) -> Mapping[str, inspect.Parameter]:
-    try:
-        return inspect.signature(function.forward if isinstance(function, torch.nn.Module) else function).parameters
-    except ValueError:  # built-in and compiled functions
-        return {}
-
-
-def needs_state(function: Callable[..., Any]) -> bool:
-    """Whether `function` can't be called without a recurrent state after its observations."""
-    positional = [item for item in parameters_of(function).values() if item.kind <= item.POSITIONAL_OR_KEYWORD]
-    by_name = "action_mask", "deterministic", "generator"
-    return sum(item.default is item.empty and item.name not in by_name for item in positional) > 1
+from rl.errors import EnvError
 
 
 @dataclass(slots=True)
 class Step:
     """One step of the vector environment. Arrays have a row for every lane; only `lanes` are real."""
 
-    lanes: list[int]
+    lanes: Sequence[int]
     obs: Tree
     outputs: Batch  # the act_fn's, with the state and the action mask that it was given
     reward: Array
     next_obs: Tree
-    terminated: list[bool]
-    truncated: list[bool]
-    first: list[bool]
-    infos: list[Info]
+    infos: Any  # indexed by lane
+    first: list[int]  # the lanes whose episode began with this step
+    terminated: list[int]  # and those whose episode ended with it
+    truncated: list[int]
+
+    def flags(self, lanes: list[int]) -> Array:
+        """True in the rows of `lanes`."""
+        flags = np.zeros(len(self.reward), bool)
+        if lanes:
+            flags[lanes] = True
+        return flags
 
 
 class Collector:
@@ -68,133 +60,162 @@ class Collector:
         self.action_counts: defaultdict[int, int] = defaultdict(int)  # for Discrete actions
         self.obs: Tree = zeros(env.single_observation_space, env.num_envs)
         self.state: Tree = None
-        self.mask: Array | None = None
+        self.mask: Tree = None
+        self.all_lanes = range(env.num_envs)
         self.running = [False] * env.num_envs
         self.records = [EpisodeRecord() for _ in self.running]
-        self._token = Ownership.new_token()
+        self.before_reset: Callable[[], None] | None = None  # slow work for when no episode is under way
+        self._token, self._held_at = Ownership.new_token(), -2
         self._rng = np.random.default_rng(seed)
-        self._seeds: list[int | None] = [None if seed is None else seed + lane for lane in range(env.num_envs)]
+        self._seeds: list[int | None] = [None if seed is None else seed + lane for lane in self.all_lanes]
         self._lateness = LatenessWatch(self.stopwatch) if self.is_live else None
         self._wants_masks = masks and "action_mask" in parameters_of(act_fn) and self.boundary.choices is not None
-        self._needs_state = needs_state(act_fn)
+        self.needs_state = needs_state(act_fn)
         self._has_stepped = False
-        self.before_reset: Callable[[], None] | None = None  # slow work for when no episode is under way
+        # Most observations are one array, which takes the short way at each step.
+        is_array = type(self.obs) is np.ndarray
+        self._shape: Any = self.obs.shape[1:] if is_array else None
+        self._dtype: Any = self.obs.dtype if is_array else None
+        self._has_floats = is_array and self.obs.dtype.kind == "f"
+        self._is_torch_ready = device == CPU and is_array and self.obs.dtype in (np.float32, np.float64, np.uint8)
 
     @property
     def holds_env(self) -> bool:
         """False once something else, such as an evaluation, has reset the environments."""
-        return self.env.is_held_by(self._token)
+        if self._held_at != (latest := Ownership.latest_claim):
+            if not self.env.is_held_by(self._token):
+                return False
+            self._held_at = latest
+        return True
 
-    def start(self, lanes: Sequence[int]) -> list[int]:
+    @property
+    def lengths(self) -> list[int]:
+        """The steps so far of each lane's latest episode."""
+        return [record.length for record in self.records]
+
+    def start(self, lanes: Sequence[int]) -> Sequence[int]:
         """Begin an episode in those of `lanes` that are between episodes. Returns the lanes that can step."""
-        if not self.env.is_held_by(self._token):
+        if not self.holds_env:
             self._take_over()
-        waiting = [lane for lane in lanes if not self.running[lane]]
-        if not waiting:
-            return list(lanes)
+        if all(self.running) or not (waiting := list(itertools.filterfalse(self.running.__getitem__, lanes))):
+            return lanes
         if self.before_reset is not None and not any(self.running):
             self.before_reset()
-        with self.stopwatch.measure("environment"):
-            self._begin({lane: self._seeds[lane] for lane in waiting})
-            while not (ready := [lane for lane in lanes if self.running[lane]]):
-                self.env.advance([], ())  # these lanes reset only as part of a step
-                self._begin(dict.fromkeys(waiting))
+        started = perf_counter()
+        self._begin({lane: self._seeds[lane] for lane in waiting})
+        while not (ready := list(filter(self.running.__getitem__, lanes))):
+            self.env.advance([], ())  # these lanes reset only as part of a step
+            self._begin(dict.fromkeys(waiting))
+        self.stopwatch.seconds["environment"] += perf_counter() - started
         if self._lateness:
             self._lateness.restart()
-        return ready
+        return lanes if len(ready) == len(lanes) else ready
 
     def step(self, lanes: Sequence[int]) -> Step:
-        active = self.start(lanes)
-        started = time.perf_counter()
+        if self._held_at != Ownership.latest_claim or not all(self.running):
+            lanes = self.start(lanes)
+        started = perf_counter()
         outputs = self.ask(self.obs, self.state, self.mask)
-        next_state = outputs.pop("state", None)
-        if next_state is not None:
+        actions = self._legal_actions(outputs["action"])
+        if "state" in outputs:
             if self.state is None:
-                require_rows({"state": next_state}, self.env.num_envs)
-                self.state = tree_map(np.zeros_like, next_state)
-            outputs["state"], self.state = self.state, next_state
+                require_rows({"state": outputs["state"]}, self.env.num_envs)
+                self.state = tree_map(np.zeros_like, outputs["state"])
+            outputs["state"], self.state = self.state, outputs["state"]
         if self.mask is not None:
             outputs["action_mask"] = self.mask.copy()
-        actions = self.boundary.legal_actions(outputs["action"])
-        acted = time.perf_counter()
-        step = self._advance(active, actions, outputs)
-        self.steps += len(active)
-        if type(actions[0]) is int:
-            for lane in active:
-                self.action_counts[actions[lane]] += 1
+        acted = perf_counter()
+        try:
+            step = self._advance(lanes, actions, outputs)
+        except BaseException:
+            self.release_env()  # some lanes have stepped and some have not, so these episodes can't go on
+            raise
+        self.steps += len(lanes)
         seconds = self.stopwatch.seconds
         seconds["acting"] += acted - started
-        seconds["environment"] += time.perf_counter() - acted
+        seconds["environment"] += perf_counter() - acted
         if self._lateness:
-            self._lateness.after_step(max(float(info.get("late", 0)) for info in step.infos))
+            self._lateness.after_step(max(float(step.infos[lane].get("late", 0)) for lane in lanes))
         return step
 
-    def whole_episodes(self, count: int) -> Iterator[Step]:
-        """The steps of `count` episodes in each environment, leaving all of them between episodes."""
-        remaining = dict.fromkeys(range(self.env.num_envs), count)
-        while lanes := [lane for lane, left in remaining.items() if left]:
-            step = self.step(lanes)
-            for lane in step.lanes:
-                remaining[lane] -= not self.running[lane]
-            yield step
+    def release_env(self) -> None:
+        """End the episodes under way as truncated. New ones start with the next step."""
+        self.env.claim(Ownership.new_token())
 
-    def ask(self, obs: Tree, state: Tree, mask: Array | None, function: Callable[..., Any] | None = None) -> Batch:
-        """Call the act_fn, or another `function` like it, on copies of its inputs."""
-        arguments = [to_tensors(tree_map(np.ndarray.copy, obs), self.device)]
-        if state is not None or self._needs_state:
-            arguments.append(None if state is None else to_tensors(to_numpy(state), self.device))
-        keywords = {} if mask is None else {"action_mask": to_tensors(mask.copy(), self.device)}
-        with torch.no_grad():
-            outputs = (function or self.act_fn)(*arguments, **keywords)
-        if function is None and not (isinstance(outputs, Mapping) and "action" in outputs):
-            raise UsageError(f'act_fn must return a dict with "action", not {type(outputs).__name__} {outputs!r:.80}')
-        return {key: to_numpy(value) for key, value in outputs.items() if value is not None}
+    def ask(self, obs: Tree, state: Tree, mask: Tree) -> Batch:
+        """Call the act_fn on copies of its inputs, and copy its outputs."""
+        inputs = torch.from_numpy(obs.copy()) if self._is_torch_ready else self.tensors_of(obs)
+        state = None if state is None else self.tensors_of(state)
+        masks = None if mask is None else self.tensors_of(mask)
+        outputs = {}
+        for key, value in call_act_fn(self.act_fn, inputs, state, masks, self.needs_state).items():
+            if value is not None:
+                outputs[key] = to_numpy(value)
+        return outputs
+
+    def tensors_of(self, tree: Tree) -> Tree:
+        """Copies on the device."""
+        return to_tensors(to_numpy(tree), self.device)
 
     def state_dict(self) -> dict[str, Any]:
         records = [
             {**dataclasses.asdict(record), "actions": np.array(record.actions, np.uint8)} for record in self.records
         ]
+        return {**self._bookkeeping(), "obs": to_numpy(self.obs), "state": copy.deepcopy(self.state), "trails": records}
+
+    def load_state_dict(self, saved: dict[str, Any]) -> bool:
+        """Take the environments to where they were, by replaying each one's latest episode. False if that fails."""
+        self._load_bookkeeping(saved)
+        records = [
+            EpisodeRecord(**{**record, "actions": bytearray(record["actions"].tobytes())})
+            for record in saved.get("trails", ())
+        ]
+        if records and not saved["held"]:
+            self.records, self.running = records, list(saved["running"])
+            return False
+        if not (records and self._replay(records, saved)):
+            self._start_afresh("is live" if self.is_live else "did not repeat its saved episode")
+            return False
+        self.records, self._seeds = records, list(saved["seeds"])
+        self.state = None if saved["state"] is None else to_numpy(saved["state"])
+        return True
+
+    def _bookkeeping(self) -> dict[str, Any]:
         return {
-            **{name: copy.deepcopy(getattr(self, name)) for name in ("steps", "obs", "state", "running")},
-            "trails": records,
+            "steps": self.steps,
+            "running": list(self.running),
             "seeds": list(self._seeds),
             "rng": self._rng.bit_generator.state,
             "held": self.holds_env,
             "seconds": dict(self.stopwatch.seconds),
         }
 
-    def load_state_dict(self, saved: dict[str, Any]) -> None:
-        """Take the environments to where they were, by replaying each one's latest episode."""
-        self.steps = saved["steps"]
+    def _load_bookkeeping(self, saved: dict[str, Any]) -> None:
+        self.steps, self._seeds, self.episodes = saved["steps"], list(saved["seeds"]), []
         self.stopwatch.seconds.update(saved["seconds"])
         self._rng.bit_generator.state = saved["rng"]
-        records = [
-            EpisodeRecord(**{**record, "actions": bytearray(record["actions"].tobytes())}) for record in saved["trails"]
-        ]
-        if not saved["held"]:
-            self.records, self.running = records, list(saved["running"])
-        elif self._replay(records, saved):
-            self.records, self.state = records, to_numpy(saved["state"]) if saved["state"] is not None else None
-        else:
-            self.running = [False] * self.env.num_envs
-            self._draw_seeds()
-            reason = "is live" if self.is_live else "did not repeat its saved episode"
-            warnings.warn(f"the environment {reason}, so the resume is not exact: a new episode starts", stacklevel=2)
-            return
-        self._seeds = list(saved["seeds"])
+        if self.holds_env:
+            self.release_env()
+
+    def _start_afresh(self, reason: str) -> None:
+        self.env.claim(self._token)
+        self.running = [False] * self.env.num_envs
+        self._draw_seeds()
+        warnings.warn(f"the environment {reason}, so the resume is not exact: a new episode starts", stacklevel=3)
 
     def _replay(self, records: list[EpisodeRecord], saved: dict[str, Any]) -> bool:
         self.env.claim(self._token)
         if self.is_live or any(record.origin is None for record in records):
             return False
         self._begin({lane: record.origin for lane, record in enumerate(records)})
+        counts = self.action_counts.copy()
         actions = [record.stored_actions(self.env.single_action_space) for record in records]
         for age in range(max(map(len, actions))):
             row = {lane: own[age] for lane, own in enumerate(actions) if age < len(own)}
             if not all(self.running[lane] for lane in row):
                 break
             self._advance(list(row), row, {})
-        self.episodes = []
+        self.episodes, self.action_counts = [], counts
         same_obs = all(leaves(tree_map(np.array_equal, self.obs, saved["obs"])))
         same_score = [(t.reward, t.length) for t in self.records] == [(t.reward, t.length) for t in records]
         return same_obs and same_score and self.running == saved["running"]
@@ -227,46 +248,77 @@ class Collector:
             if self.state is not None:
                 put(self.state, lane, tree_map(np.zeros_like, take(self.state, lane)))
 
-    def _advance(self, lanes: list[int], actions: Any, outputs: Batch) -> Step:
-        count, self._has_stepped = self.env.num_envs, True
-        next_obs = tree_map(np.ndarray.copy, self.obs)
-        flags = [False] * count, [False] * count, [False] * count
-        step = Step(lanes, self.obs, outputs, np.zeros(count, np.float32), next_obs, *flags, [])
-        for lane in lanes:
-            self.records[lane].add_action(actions[lane])
-        for lane, outcome in zip(lanes, self.env.advance(lanes, actions), strict=True):
-            record = self.records[lane]
-            step.first[lane] = record.length == 0
-            record.length += 1
-            try:
+    def _legal_actions(self, actions: Array) -> Any:
+        return self.boundary.lane_actions(actions)
+
+    def _advance(self, lanes: Sequence[int], actions: Any, outputs: Batch) -> Step:
+        """The hot loop. What is usual is handled in line, and the rest by the `Boundary`."""
+        self._has_stepped = True
+        records, shape, dtype, counts = self.records, self._shape, self._dtype, self.action_counts
+        next_obs = to_numpy(self.obs) if dtype is None else self.obs.copy()
+        rewards = np.zeros(len(records), np.float32)
+        infos: dict[int, Info] = {}
+        step = Step(lanes, self.obs, outputs, rewards, next_obs, infos, [], [], [])
+        for lane in lanes:  # first, because an environment may change its action in place
+            record, action = records[lane], actions[lane]
+            if type(action) is int:
+                counts[action] += 1
+            if record.origin is not None:
+                record.actions += action.to_bytes(8, "little", signed=True) if type(action) is int else action.tobytes()
+                if len(record.actions) > MAX_RECORD_BYTES:
+                    record.forget_origin()
+        try:
+            for lane, outcome in zip(lanes, self.env.advance(lanes, actions)):  # noqa: B905  (strict costs time)
+                record = records[lane]
+                if not record.length:
+                    step.first.append(lane)
+                record.length += 1
                 if len(outcome) != 5:
                     raise BadOutput(f"{len(outcome)} values, not (obs, reward, terminated, truncated, info)")
                 obs, reward, terminated, truncated, info = outcome
                 if type(info) is not dict and not isinstance(info, Mapping):
                     raise BadOutput(f"the info {info!r:.60}: return a dict, even an empty one")
-                self.boundary.write_obs(next_obs, lane, obs)
-                step.reward[lane] = reward = read_reward(reward)
-                if ended := bool(terminated or truncated):
-                    step.terminated[lane], step.truncated[lane] = bool(terminated), bool(truncated)
-                    self.running[lane] = False
-                elif info or self.mask is not None:
-                    self._read_mask(lane, info)
-            except BadOutput as problem:
-                when = f"at step {record.length} of its episode ({self.steps} steps in all)"
-                raise EnvError(f"environment {lane} returned, {when}, {problem}") from None
-            record.reward += reward
-            step.infos.append(info)
-            if (ended or "episode_info" in info) and (episode := record.finished_episode(lane, info, ended)):
-                self.episodes.append(episode)
+                if type(obs) is np.ndarray and obs.dtype is dtype and obs.shape == shape:
+                    next_obs[lane] = obs
+                else:
+                    self.boundary.write_obs(next_obs, lane, obs)
+                if type(reward) is not float or not -LARGEST_REWARD < reward < LARGEST_REWARD:
+                    reward = read_reward(reward)
+                rewards[lane] = reward
+                record.reward += reward
+                infos[lane] = info
+                if terminated or truncated or info or self.mask is not None:
+                    self._read_info(step, lane, info, terminated, truncated)
+            if self._has_floats and not is_finite(next_obs):
+                for lane in lanes:
+                    self.boundary.write_obs(next_obs, lane, next_obs[lane])
+        except BadOutput as problem:
+            raise self._bad_step(lane, records[lane].length, problem) from None
         self.obs = next_obs
         return step
+
+    def _bad_step(self, lane: int, length: int, problem: object) -> EnvError:
+        when = f"at step {length} of its episode ({self.steps} steps in all)"
+        return EnvError(f"environment {lane} returned, {when}, {problem}")
+
+    def _read_info(self, step: Step, lane: int, info: Info, terminated: Any, truncated: Any) -> None:
+        if terminated:
+            step.terminated.append(lane)
+        if truncated:
+            step.truncated.append(lane)
+        if ended := bool(terminated or truncated):
+            self.running[lane] = False
+        else:
+            self._read_mask(lane, info)
+        if (ended or "episode_info" in info) and (episode := self.records[lane].finished_episode(lane, info, ended)):
+            self.episodes.append(episode)
 
     def _read_mask(self, lane: int, info: Info) -> None:
         if self._wants_masks and "action_mask" in info:
             mask = self.boundary.read_mask(info["action_mask"])
             if self.mask is None:
                 if self._has_stepped:  # the steps stored so far have no place for one
-                    raise BadOutput("its first action mask: give one from the first reset() on")
+                    raise BadOutput(LATE_MASK)
                 self.mask = np.ones((self.env.num_envs, len(mask)), bool)
             self.mask[lane] = mask
         elif self.mask is not None:

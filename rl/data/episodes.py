@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
+from gymnasium import spaces
 
 from rl.common.spaces import Space
 from rl.envs.vector import Info, Origin
@@ -35,14 +36,12 @@ class EpisodeRecord:
     length: int = 0
     reported: tuple[float, int] | None = None  # the latest reward and length in `episode_info`
 
-    def add_action(self, action: Any) -> None:
-        if self.origin is not None:
-            self.actions += action.to_bytes(8, "little", signed=True) if type(action) is int else action.tobytes()
-            if len(self.actions) > MAX_RECORD_BYTES:
-                self.origin, self.actions = None, bytearray()
+    def forget_origin(self) -> None:
+        """Give up on replaying this episode."""
+        self.origin, self.actions = None, bytearray()
 
     def stored_actions(self, space: Space) -> list[Any]:
-        if hasattr(space, "n") and not space.shape:
+        if isinstance(space, spaces.Discrete):
             return list(np.frombuffer(self.actions, "<i8").tolist())
         rows = np.frombuffer(self.actions, space.dtype).reshape(-1, *(space.shape or ()))
         return [np.array(row) for row in rows]
@@ -62,6 +61,6 @@ class EpisodeRecord:
 def snapshot(info: Info) -> Info:
     """A copy that the environment can't change afterwards, as far as its values can be copied."""
     try:
-        return copy.deepcopy(info)
+        return copy.deepcopy(info) if info else {}
     except Exception:
         return dict(info)

@@ -1,34 +1,68 @@
 """What the two data managers have in common."""
 
-from collections.abc import Iterator
+import copy
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
 from typing import Any, Self
 
 import torch
 
 from rl.common.machine import Device, resolve_device
 from rl.common.settings import Count, Natural, checked
+from rl.common.tree import Batch, tree_map
 from rl.common.validation import require
-from rl.data.collector import ActFn, Collector
+from rl.data.acting import ActFn
+from rl.data.attributes import changeable, fixed
+from rl.data.collector import Collector, Step
 from rl.data.episodes import Episode
+from rl.data.rollout_storage import RolloutStorage
+from rl.data.vector_collector import make_collector
 from rl.envs.vector import VecEnv
+
+SAME_NUMBER = "load it with the same num_envs, then use set_env"
+NEW_MANAGER = "use agent.set_env, or make a new data manager"
+
+
+@dataclass(slots=True)
+class Collection:
+    """How far one call of `collect()` has come."""
+
+    plan: tuple[int | None, int]  # the period and the episodes for each update that it was begun with
+    taken: int = 0  # steps of the vector environment
+    episodes_left: dict[int, int] = field(default_factory=dict)  # for each lane that still has some to play
+    storage: RolloutStorage | None = None
+    rows: list[Batch] = field(default_factory=list)  # a simulator's steps
+    is_complete: bool = False
 
 
 class DataManager:
     """Collecting has an acting side, `experience`, and a learning side, `absorb`, which may be two threads."""
 
+    env: VecEnv = fixed(NEW_MANAGER)
+    nenv: int = fixed(NEW_MANAGER)
+    device: torch.device = fixed("load the agent on the other device, or make a new data manager")
+    episodes_per_update: int = changeable(Count)
+
     def __init__(
-        self, env: VecEnv, act_fn: ActFn, device: Device, seed: int | None, use_action_masks: bool, episodes: int
+        self,
+        env: VecEnv,
+        act_fn: ActFn,
+        device: Device,
+        seed: int | None,
+        use_action_masks: bool,
+        episodes: int,
+        collector_factory: Callable[..., Collector] = make_collector,
     ) -> None:
         require(callable(act_fn), f"act_fn must be a function, not {act_fn!r}")
-        self.env = env
-        self.nenv: int = env.num_envs
-        self.device: torch.device = resolve_device(device)
-        self.episodes_per_update: int = checked("episodes_per_update", episodes, Count)
-        self.collector = Collector(
-            env, act_fn, self.device, checked("seed", seed, Natural | None), masks=use_action_masks
-        )
+        self.env, self.nenv, self.device = env, env.num_envs, resolve_device(device)
+        self.episodes_per_update = episodes
+        seed = checked("seed", seed, Natural | None)
+        self.collector = collector_factory(env, act_fn, self.device, seed, masks=use_action_masks)
         self.steps = 0
         """How many transitions have been collected."""
+        self.between_steps: Callable[[], None] | None = None
+        """Called between two steps of a collection. If it raises or saves, the next collection finishes this one."""
+        self._paused: Collection | None = None
 
     @property
     def episodes(self) -> list[Episode]:
@@ -38,7 +72,10 @@ class DataManager:
     @property
     def starting(self) -> list[int]:
         """The lanes whose next step is the first of an episode."""
-        return [lane for lane, record in enumerate(self.collector.records) if not record.length]
+        collector = self.collector
+        if not collector.holds_env:
+            return list(collector.all_lanes)
+        return [lane for lane, length in enumerate(collector.lengths) if not (length and collector.running[lane])]
 
     @property
     def period(self) -> int | None:
@@ -52,18 +89,11 @@ class DataManager:
 
     def experience(self) -> Iterator[Any]:
         """Play one collection. After each step, yields what there is to `absorb`, or None."""
-        raise NotImplementedError
+        return self._play(self._next_collection())
 
     def absorb(self, item: Any) -> None:
         """Store what `experience` yielded, for learning."""
         raise NotImplementedError
-
-    def _collect(self) -> int:
-        before, self.collector.episodes = self.steps, []
-        for item in self.experience():
-            if item is not None:
-                self.absorb(item)
-        return self.steps - before
 
     def continue_from(self, old: Self, keep_buffer: bool, warm_up: bool = False) -> None:
         """Go on from the manager of the agent's previous environment.
@@ -71,17 +101,67 @@ class DataManager:
         With `warm_up`, a replay manager plays another `learning_starts` random steps before learning goes on.
         """
         self.steps = self.collector.steps = old.steps
+        self.between_steps = old.between_steps
         self.collector.stopwatch.seconds.update(old.collector.stopwatch.seconds)
 
     def state_dict(self) -> dict[str, Any]:
         """All that an exact resume needs, the environments' latest episodes included."""
-        return {"steps": self.steps, "collector": self.collector.state_dict()}
+        state = {"steps": self.steps, "collector": self.collector.state_dict()}
+        if paused := self._paused:
+            state["paused"] = {
+                "plan": paused.plan,
+                "taken": paused.taken,
+                "episodes_left": dict(paused.episodes_left),
+                "storage": None if paused.storage is None else paused.storage.state_dict(),
+                "rows": [tree_map(lambda leaf: leaf, row) for row in paused.rows],
+            }
+        return state
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         """Take over a `state_dict`, and bring the environments to where they were."""
         saved = len(state["collector"]["running"])
-        require(
-            saved == self.nenv, f"this state is of {saved} environments, not {self.nenv}: load it, then use set_env"
+        require(saved == self.nenv, f"this state is of {saved} environments, not {self.nenv}: {SAME_NUMBER}")
+        self.steps, self._paused = state["steps"], None
+        goes_on = self.collector.load_state_dict(state["collector"])
+        if goes_on and (paused := state.get("paused")):
+            storage = paused["storage"] and RolloutStorage.from_state(
+                copy.deepcopy(paused["storage"]), self.period, self.device
+            )
+            rows = [self.collector.tensors_of(row) for row in paused["rows"]]
+            self._paused = Collection(
+                tuple(paused["plan"]), paused["taken"], dict(paused["episodes_left"]), storage, rows
+            )
+
+    def _play(self, collection: Collection) -> Iterator[Any]:
+        """As `experience`. Marks the collection as complete before its last item."""
+        raise NotImplementedError
+
+    def _next_collection(self) -> Collection:
+        paused, self._paused = self._paused, None
+        plan = self.period, self.episodes_per_update
+        require(plan[0] is None or plan[1] == 1, "episodes_per_update needs rollout_length or update_period to be None")
+        return paused if paused and paused.plan == plan else Collection(plan)
+
+    def _collect(self) -> int:
+        before, self.collector.episodes = self.steps, []
+        collection = self._next_collection()
+        for item in self._play(collection):
+            if item is not None:
+                self.absorb(item)
+            if self.between_steps is not None and not collection.is_complete:
+                self._paused = collection
+                self.between_steps()
+                self._paused = None
+        return self.steps - before
+
+    def _step_of_episodes(self, collection: Collection) -> Step:
+        """A step of the lanes that have not played their `episodes_per_update` yet."""
+        left = collection.episodes_left = collection.episodes_left or dict.fromkeys(
+            self.collector.all_lanes, self.episodes_per_update
         )
-        self.steps = state["steps"]
-        self.collector.load_state_dict(state["collector"])
+        step = self.collector.step(self.collector.all_lanes if len(left) == self.nenv else list(left))
+        for lane in {*step.terminated, *step.truncated}:
+            left[lane] -= 1
+            if not left[lane]:
+                del left[lane]
+        return step

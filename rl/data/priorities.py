@@ -48,13 +48,15 @@ class Priorities:
         return nodes, ((weights / weights.min()) ** -beta).astype(np.float32)
 
     def state_dict(self) -> dict[str, Any]:
-        return {"highest": self.highest, "weights": np.trim_zeros(self._levels[0].ravel(), "b")}
+        weights = np.trim_zeros(self._levels[0].ravel(), "b").copy()
+        return {"alpha": self.alpha, "highest": self.highest, "weights": weights}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        self.highest = state["highest"]
+        power = self.alpha / state.get("alpha", self.alpha)  # the weights are p^alpha
+        self.highest = state["highest"] ** power
         for level in self._levels:
             level[:] = 0
-        self._set(np.arange(len(state["weights"])), state["weights"])
+        self._set(np.arange(len(state["weights"])), state["weights"] ** power)
 
     def _set(self, nodes: Array, weights: Array) -> None:
         for level in self._levels:

@@ -1,7 +1,7 @@
 """Collects and samples transitions for off-policy algorithms."""
 
-from collections.abc import Iterable, Iterator
-from typing import Any, Self
+from collections.abc import Iterator
+from typing import Any, Literal, Self, TypeAlias, get_args
 
 import numpy as np
 from torch import Tensor
@@ -11,17 +11,22 @@ from rl.common.settings import Count, Fraction, Natural, checked
 from rl.common.spaces import nbytes
 from rl.common.tree import Array, Batch, Tree, take, to_numpy, to_tensors
 from rl.common.validation import require
+from rl.data.acting import ActFn
+from rl.data.attributes import changeable
 from rl.data.boundary import require_rows
-from rl.data.collector import ActFn, Step
+from rl.data.collector import Step
 from rl.data.hindsight import Hindsight, Strategy
 from rl.data.history import with_history
-from rl.data.manager import DataManager
+from rl.data.manager import SAME_NUMBER, Collection, DataManager
 from rl.data.priorities import Priorities
 from rl.data.replay_buffer import BatchedReplayBuffer, ReplayBuffer
+from rl.data.ring import Ring
 from rl.envs.ensure import EnvLike, ensure_vec_env
+from rl.errors import UsageError
 
 RESERVED = {"obs", "next_obs", "reward", "terminated", "discount", "weight", "index"}
 STATISTICS_BATCH = 1024
+Reader: TypeAlias = Literal["user", "agent"]
 
 
 class ReplayBufferDataManager(DataManager):
@@ -36,6 +41,11 @@ class ReplayBufferDataManager(DataManager):
     errors to `update_priorities`. `hindsight` gives a `hindsight_share` of each batch a goal that was reached.
     `seed` fixes the environments and the sampling.
     """
+
+    learning_starts: int = changeable(Natural)
+    update_period: int | None = changeable(Count | None)
+    n_step: int = changeable(Count)
+    gamma: float = changeable(Fraction)
 
     def __init__(
         self,
@@ -55,30 +65,45 @@ class ReplayBufferDataManager(DataManager):
         hindsight_share: float = 0.8,
         use_action_masks: bool = True,
     ) -> None:
-        self.learning_starts: int = checked("learning_starts", learning_starts, Natural)
-        self.update_period: int | None = checked("update_period", update_period, Count | None)
-        self.n_step: int = checked("n_step", n_step, Count)
-        self.gamma: float = checked("gamma", gamma, Fraction)
-        require(update_period is None or episodes_per_update == 1, "episodes_per_update needs update_period=None")
-        self.buffer = buffer if isinstance(buffer, BatchedReplayBuffer) else BatchedReplayBuffer(buffer)
-        env = with_history(ensure_vec_env(env), self.buffer.obs_history_len)
-        require(
-            self.buffer.n == env.num_envs,
-            f"there are {env.num_envs} environments and {self.buffer.n} replay buffers: "
-            "pass a BatchedReplayBuffer with one ReplayBuffer for each environment",
+        self.learning_starts, self.update_period, self.n_step, self.gamma = (
+            learning_starts,
+            update_period,
+            n_step,
+            gamma,
         )
+        require(update_period is None or episodes_per_update == 1, "episodes_per_update needs update_period=None")
+        self._alpha: float = checked("priority_alpha", priority_alpha, Fraction)
+        buffer = buffer if isinstance(buffer, BatchedReplayBuffer) else BatchedReplayBuffer(buffer)
+        env = with_history(ensure_vec_env(env), buffer.obs_history_len)
         super().__init__(env, act_fn, device, seed, use_action_masks, episodes_per_update)
-        ring = self.buffer.ring
-        ring.require_room(nbytes(env.single_observation_space) // ring.history + nbytes(env.single_action_space))
-        alpha = checked("priority_alpha", priority_alpha, Fraction)
-        self._priorities = Priorities(ring.rows, alpha) if alpha else None
-        self._admitted, self._seen = np.zeros_like(ring.counts), np.zeros_like(ring.counts)
+        self._history, self._identity = buffer.obs_history_len, object()
+        self.buffer = buffer
+        buffer.ring.require_room(
+            nbytes(env.single_observation_space) // self._history + nbytes(env.single_action_space)
+        )
         strategy = checked("hindsight", hindsight, Strategy | None)
         self._hindsight = (
             Hindsight(env, strategy, checked("hindsight_share", hindsight_share, Fraction)) if strategy else None
         )
         self._rng = np.random.default_rng(None if seed is None else [seed, 1])
         self._random_since = self._filling_since = 0  # the steps at which each kind of warm-up began
+
+    @property
+    def buffer(self) -> BatchedReplayBuffer:
+        """Where the transitions go. Another may take its place."""
+        return self._buffer
+
+    @buffer.setter
+    def buffer(self, buffer: ReplayBuffer | BatchedReplayBuffer) -> None:
+        buffer = buffer if isinstance(buffer, BatchedReplayBuffer) else BatchedReplayBuffer(buffer)
+        require(
+            buffer.n == self.nenv,
+            f"there are {self.nenv} environments and {buffer.n} replay buffers: "
+            "pass a BatchedReplayBuffer with one ReplayBuffer for each environment",
+        )
+        require(buffer.obs_history_len == self._history, f"the new buffer needs obs_history_len={self._history}")
+        self._buffer = buffer
+        self._forget_rows()
 
     @property
     def random_steps_left(self) -> int:
@@ -109,53 +134,65 @@ class ReplayBufferDataManager(DataManager):
 
     def sample(self, batch_size: int, *, priority_beta: float = 1.0) -> Batch:
         """Tensors `obs`, `action`, `reward`, `next_obs`, `terminated` (0.0 or 1.0) and the extras."""
-        require(batch_size >= 1, f"batch_size must be 1 or more, not {batch_size}")
-        ring, extras = self.buffer.ring, {}
+        if not (batch_size >= 1 and 0 <= priority_beta <= 1):
+            raise UsageError(
+                f"batch_size must be 1 or more and priority_beta from 0 to 1, not {batch_size} and {priority_beta}"
+            )
+        ring, extras = self._current_ring(), {}
         if self._priorities is None or not len(self.buffer):
             rows = ring.uniform_rows(batch_size, self._rng)
         else:
             self._admit_new_rows(self._priorities)
             rows, weights = self._priorities.sample(batch_size, priority_beta, self._rng)
-            extras = {"index": rows, "weight": weights}
+            extras = {"index": ring.serials(rows), "weight": weights}
         batch = self._gather_windows(rows) if self.n_step > 1 or self._hindsight else ring.gather(rows)
         tensors: Batch = to_tensors(batch | extras, self.device)
         return tensors
 
     def update_priorities(self, index: Tensor, errors: Tensor) -> None:
-        """Set the priorities of a batch's `index` from the size of its TD errors."""
+        """Set the priorities of a batch's `index` from the size of its TD errors.
+
+        Transitions that have left the buffer since the batch was drawn are skipped.
+        """
+        ring = self._current_ring()
         require(self._priorities, "this manager has no priorities: set priority_alpha above 0")
         assert self._priorities is not None
-        self._priorities.update(to_numpy(index), to_numpy(errors).reshape(len(index)))
+        serials, sizes = to_numpy(index).ravel(), to_numpy(errors).ravel()
+        require(
+            len(sizes) == len(serials), f"there are {len(sizes)} errors for {len(serials)} indices: give one for each"
+        )
+        number, lanes = np.divmod(serials, ring.lanes)
+        require(
+            serials.dtype.kind in "iu" and ((number >= 0) & (number < ring.counts[lanes])).all(),
+            'index must be the "index" of a batch from this buffer',
+        )
+        is_stored = number >= ring.counts[lanes] - ring.sizes[lanes]
+        self._priorities.update(serials[is_stored] % ring.rows, sizes[is_stored])
 
-    def new_observations(self) -> Iterator[Tree]:
-        """Batches of the observations that were stored since the last call, for running statistics."""
-        ring = self.buffer.ring
-        rows, self._seen = self._rows_since(self._seen), ring.counts.copy()
+    def new_observations(self, *, reader: Reader = "user") -> Iterator[Tree]:
+        """Batches of the observations that were stored since the last call, for running statistics.
+
+        An agent's own normaliser is the `reader` "agent", so your calls take nothing from it.
+        """
+        ring = self._current_ring()
+        rows, self._seen[reader] = self._rows_since(self._seen[reader]), ring.counts.copy()
         for start in range(0, len(rows), STATISTICS_BATCH):
             yield to_tensors(ring.observations(rows[start : start + STATISTICS_BATCH]), self.device)
 
-    def experience(self) -> Iterator[Step]:
-        taken = 0
-        while self.warm_up_left or taken < (self.update_period or 1):
-            if self.update_period:
-                steps: Iterable[Step] = [self.collector.step(range(self.nenv))]
-            else:
-                steps = self.collector.whole_episodes(self.episodes_per_update)
-            for step in steps:
-                taken += 1
-                self.steps += len(step.lanes)
-                yield step
-
     def absorb(self, item: Step) -> None:
-        if not self.buffer.ring.fields:
-            clashes = sorted(RESERVED & item.outputs.keys())
-            require(not clashes, f"act_fn may not return {clashes}: rename them")
-            require_rows(item.outputs, self.nenv)
-        terminated = np.array(item.terminated)
-        fields = {**item.outputs, "reward": item.reward, "terminated": terminated.astype(np.float32)}
-        values = item.obs, item.next_obs, fields, np.array(item.first), terminated | item.truncated
-        lanes = np.array(item.lanes)
-        self.buffer.ring.add(lanes, *(values if len(lanes) == self.nenv else take(values, lanes)))
+        ring, lanes = self._buffer.ring, item.lanes
+        terminated = np.zeros(self.nenv, np.float32)
+        if item.terminated:
+            terminated[item.terminated] = 1
+        fields = {**item.outputs, "reward": item.reward, "terminated": terminated}
+        # The types are looked at whenever the action's changes, as it may when the random warm-up ends.
+        is_usual = ring.writer is self._identity and fields["action"].dtype == ring.fields["action"].dtype
+        resumed = () if is_usual else self._take_up_writing(item, fields)
+        obs, next_obs = item.obs, item.next_obs
+        if len(lanes) < self.nenv:
+            obs, next_obs, fields = take((obs, next_obs, fields), np.array(lanes))
+        ring.add(lanes, obs, next_obs, fields, item.first, item.terminated + item.truncated, resumed)
+        ring.writer = self._identity
 
     def continue_from(self, old: Self, keep_buffer: bool, warm_up: bool = False) -> None:
         super().continue_from(old, keep_buffer, warm_up)
@@ -167,33 +204,93 @@ class ReplayBufferDataManager(DataManager):
                 f"the replay buffer is laid out for {old.nenv} environments and their frame stack: "
                 "pass the same again, or keep_buffer=False",
             )
-            self.buffer, self._priorities, self._admitted = old.buffer, old._priorities, old._admitted
-            self._seen = old._seen
+            self.buffer = old.buffer
+            self._load_marks(old._marks())
 
     def state_dict(self) -> dict[str, Any]:
-        stored = {
-            "buffer": self.buffer.state_dict(),
-            "priorities": self._priorities and self._priorities.state_dict(),
-            "admitted": self._admitted,
-            "seen": self._seen,
-            "filling_since": self._filling_since,
-        }
+        stored = {"buffer": self.buffer.state_dict(), **self._marks(), "filling_since": self._filling_since}
         own = {"rng": self._rng.bit_generator.state, "random_since": self._random_since, "replay": stored}
         return {**super().state_dict(), **own}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        """Without the "replay" part, the buffer starts empty and `learning_starts` applies again."""
-        super().load_state_dict(state)
-        self._rng.bit_generator.state = state["rng"]
-        self._random_since, self._filling_since = state.get("random_since", 0), self.steps
+        """This manager's own settings hold. A smaller buffer keeps the newest transitions.
+
+        Without the "replay" part the buffer stays as it is, and learning waits until it has `learning_starts`.
+        """
         if stored := state.get("replay"):
-            self.buffer.load_state_dict(stored["buffer"])
-            self._seen = stored["seen"]
-            # Format 1 doesn't say when the buffer began to fill.
-            self._filling_since = stored.get("filling_since", max(self.steps - int(self.buffer.ring.counts.sum()), 0))
-            if self._priorities and stored["priorities"]:
-                self._priorities.load_state_dict(stored["priorities"])
-                self._admitted = stored["admitted"]
+            self._load_buffer(stored)
+        super().load_state_dict(state)
+        self._rng.bit_generator.state, self.buffer.ring.writer = state["rng"], None
+        self._random_since = state.get("random_since", 0)
+        # Format 1 doesn't say when the buffer began to fill.
+        added = int(stored["buffer"]["counts"].sum()) if stored else len(self.buffer)
+        self._filling_since = (stored or {}).get("filling_since", max(self.steps - added, 0))
+
+    def _play(self, collection: Collection) -> Iterator[Step]:
+        collector, period = self.collector, self.update_period
+        while not collection.is_complete:
+            step = collector.step(collector.all_lanes) if period else self._step_of_episodes(collection)
+            collection.taken += 1
+            self.steps += len(step.lanes)
+            has_enough = collection.taken >= period if period else not collection.episodes_left
+            collection.is_complete = has_enough and self.steps >= self._filling_since + self.learning_starts
+            yield step
+
+    def _take_up_writing(self, item: Step, fields: Batch) -> list[int]:
+        """At first, and after a load or someone else's `add`. Returns the lanes whose last step is not the latest."""
+        clashes = sorted(RESERVED & item.outputs.keys())
+        require(not clashes, f"act_fn may not return {clashes}: rename them")
+        require_rows(item.outputs, self.nenv)
+        ring = self.buffer.ring
+        ring.convert(item.next_obs, fields, _in_the_new_type)
+        ring.has_fixed_types = True
+        going_on = sorted({*item.lanes} - {*item.first})
+        return [lane for lane in going_on if not ring.continues(lane, take(item.obs, lane))]
+
+    def _current_ring(self) -> Ring:
+        ring = self._buffer.ring
+        if ring.loads != self._loads:  # the buffer's own `load_state_dict` has replaced every row
+            self._forget_rows()
+        return ring
+
+    def _forget_rows(self) -> None:
+        ring = self._buffer.ring
+        self._priorities = Priorities(ring.rows, self._alpha) if self._alpha else None
+        self._admitted, self._loads = np.zeros_like(ring.counts), ring.loads
+        self._seen = {reader: np.zeros_like(ring.counts) for reader in get_args(Reader)}
+
+    def _marks(self) -> dict[str, Any]:
+        """The priorities, and for each lane how many transitions have got one and how many have been read."""
+        self._current_ring()
+        counts = {"admitted": self._admitted, "seen": self._seen["user"], "normalized": self._seen["agent"]}
+        return {"priorities": self._priorities and self._priorities.state_dict(), **to_numpy(counts)}
+
+    def _load_marks(self, marks: dict[str, Any]) -> None:
+        self._forget_rows()
+        self._seen = to_numpy({"user": marks["seen"], "agent": marks.get("normalized", marks["seen"])})
+        if self._priorities and marks["priorities"]:
+            self._priorities.load_state_dict(marks["priorities"])
+            self._admitted = marks["admitted"].copy()
+
+    def _load_buffer(self, stored: dict[str, Any]) -> None:
+        ring, saved = self.buffer.ring, stored["buffer"]
+        lanes = len(saved["sizes"])
+        require(lanes == self.nenv, f"this state is of {lanes} environments, not {self.nenv}: {SAME_NUMBER}")
+        if np.array_equal(saved["sizes"], ring.sizes):
+            ring.load_state_dict(saved)
+        else:
+            sources, rows = ring.load_newest(saved)
+            dropped = saved["counts"] - ring.counts
+            counts = {
+                key: np.maximum(stored[key] - dropped, 0) for key in ("admitted", "seen", "normalized") if key in stored
+            }
+            stored = stored | counts
+            if priorities := stored["priorities"]:
+                weights, known = np.zeros(ring.rows), sources < len(priorities["weights"])
+                weights[rows[known]] = priorities["weights"][sources[known]]
+                stored["priorities"] = priorities | {"weights": weights}
+        ring.has_fixed_types = ring.frames is not None
+        self._load_marks(stored)
 
     def _rows_since(self, counts: Array) -> Array:
         ring = self.buffer.ring
@@ -225,3 +322,9 @@ class ReplayBufferDataManager(DataManager):
         if self.n_step > 1:
             batch["discount"] = (self.gamma ** (later[:, 0] + 1) * (1 - batch["terminated"])).astype(np.float32)
         return batch
+
+
+def _in_the_new_type(table: Array, new: Array) -> Array:
+    """Transitions that were added by hand take the environment's and the agent's types, where nothing is lost."""
+    is_lossless = new.dtype.kind == "f" or table.dtype == new.dtype or (table.astype(new.dtype) == table).all()
+    return table.astype(new.dtype, copy=False) if is_lossless else table

@@ -7,6 +7,8 @@ import numpy as np
 from rl.common.settings import Count, checked
 from rl.common.tree import Array, Batch, Tree, leaves, take, to_numpy, tree_map
 from rl.common.validation import require
+from rl.data.attributes import fixed
+from rl.data.boundary import is_finite
 from rl.data.ring import Ring
 
 
@@ -16,9 +18,11 @@ class ReplayBuffer:
     With `obs_history_len`, each observation is a stack of that many frames, and each frame is stored once.
     """
 
+    size: int = fixed("make a new buffer, or load the agent with another buffer_size", Count)
+    obs_history_len: int = fixed("make a new buffer", Count)
+
     def __init__(self, size: int, obs_history_len: int = 1) -> None:
-        self.size: int = checked("size", size, Count)
-        self.obs_history_len: int = checked("obs_history_len", obs_history_len, Count)
+        self.size, self.obs_history_len = size, obs_history_len
         self._ring, self._lane = Ring([self.size], self.obs_history_len), 0
 
     def __len__(self) -> int:
@@ -35,17 +39,27 @@ class ReplayBuffer:
         **extras: Tree,
     ) -> None:
         """Store one transition. One that doesn't go on from the last `next_obs` starts a new episode."""
-        ring, lanes = self._ring, np.array([self._lane])
+        ring, lane = self._ring, self._lane
         fields = {"action": action, "reward": np.float32(reward), "terminated": np.float32(terminated), **extras}
-        obs, next_obs, fields = take(to_numpy((obs, next_obs, fields)), np.newaxis)
-        if ring.frames is not None and fields.keys() == ring.fields.keys():
-            ring.fields = tree_map(_widened, ring.fields, fields)
-            tables = ring.frames, ring.first_frames
-            ring.frames, ring.first_frames = tree_map(_widened, tables, (next_obs, next_obs))
-        continues = len(self) > 0 and all(
-            leaves(tree_map(np.array_equal, ring.observations(ring.rows_back(lanes, 0), after=True), obs))
+        obs, next_obs, fields = tree_map(_one_row, (obs, next_obs, fields))
+        shapes = [[leaf.shape for leaf in leaves(tree)] for tree in (obs, next_obs)]
+        require(
+            sorted(shapes[0]) == sorted(shapes[1]),
+            f"obs and next_obs have different shapes: {shapes[0]} and {shapes[1]}",
         )
-        ring.add(lanes, obs, next_obs, fields, np.array([not continues]), np.array([bool(terminated or truncated)]))
+        require(
+            all(
+                is_finite(leaf)
+                for leaf in leaves((obs, next_obs, fields["action"], fields["reward"]))
+                if leaf.dtype.kind == "f"
+            ),
+            "a transition's observations, action and reward must be finite",
+        )
+        for observation in obs, next_obs:
+            ring.convert(observation, fields, _unchanged if ring.has_fixed_types else _widened)
+        first = [] if ring.continues(lane, take(obs, 0)) else [lane]
+        ring.writer = None
+        ring.add([lane], obs, next_obs, fields, first, [lane] if terminated or truncated else [])
 
     def sample(self, batch_size: int, *, rng: np.random.Generator | None = None) -> Batch:
         """Arrays `obs`, `action`, `reward`, `next_obs`, `terminated` and the extras, drawn with replacement."""
@@ -54,6 +68,10 @@ class ReplayBuffer:
 
 class BatchedReplayBuffer:
     """One buffer for each environment. They share their arrays from then on, so a sample is one gather."""
+
+    buffers: tuple[ReplayBuffer, ...] = fixed("make a new BatchedReplayBuffer")
+    n: int = fixed("make a new BatchedReplayBuffer")
+    obs_history_len: int = fixed("make new buffers")
 
     def __init__(self, *buffers: ReplayBuffer) -> None:
         require(
@@ -81,7 +99,7 @@ class BatchedReplayBuffer:
         return _sample(self.ring, batch_size, rng, None)
 
     def state_dict(self) -> dict[str, Any]:
-        """The stored transitions. The arrays are the buffer's own, not copies."""
+        """The stored transitions. The arrays are the buffer's own: deepcopy them to load them later."""
         return self.ring.state_dict()
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
@@ -89,9 +107,25 @@ class BatchedReplayBuffer:
         self.ring.load_state_dict(state)
 
 
-def _widened(stored: Array, new: Array) -> Array:
+def _one_row(value: Any) -> Array:
+    row: Array = to_numpy(value)[np.newaxis]
+    return row
+
+
+def _holds(table: Array, new: Array) -> bool:
+    return table.dtype.kind == "f" or bool((new.astype(table.dtype) == new).all())
+
+
+def _widened(table: Array, new: Array) -> Array:
     """A first value of 0 must not make a later 0.9 an integer."""
-    return stored.astype(new.dtype) if new.dtype.kind == "f" and stored.dtype.kind != "f" else stored
+    becomes_float = new.dtype.kind == "f" and table.dtype.kind != "f"
+    return table.astype(new.dtype) if becomes_float or not _holds(table, new) else table
+
+
+def _unchanged(table: Array, new: Array) -> Array:
+    """An agent's networks depend on the types in its buffer."""
+    require(_holds(table, new), f"this buffer holds {table.dtype}, which can't hold {new[0]!r:.60}: convert it first")
+    return table
 
 
 def _sample(ring: Ring, batch_size: int, rng: np.random.Generator | None, lane: int | None) -> Batch:

@@ -1,6 +1,8 @@
 """The arrays behind replay buffers. Each frame is stored once."""
 
+import bisect
 import copy
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -8,8 +10,10 @@ import numpy as np
 from rl.common.machine import require_memory
 from rl.common.tree import Array, Batch, Tree, leaves, put, take, tree_map, zeros_like_rows
 from rl.common.validation import require
+from rl.errors import UsageError
 
 BOOKKEEPING_BYTES = 16  # the reward, the flag, and the row's episode and age
+COPIED_ROWS = 4096  # at a time, when a buffer changes its size
 STACK_HINT = "obs_history_len needs observations that are stacks of that many frames, oldest first"
 NO_STACK = "if a wrapper above the stack skips steps, give that wrapper the attribute stack_size = None"
 
@@ -37,6 +41,10 @@ class Ring:
         self.first_frames: Tree = None
         self.episode_lengths = np.zeros(0, np.int32)
         self.free_episodes: list[int] = []
+        self.first_stacks: dict[int, Tree] = {}  # for the few episodes whose beginning is not stored
+        self.writer: object = None  # who added the latest rows, if that was a data manager
+        self.loads = 0
+        self.has_fixed_types = False  # once they are those of an environment and its agent
 
     @property
     def filled(self) -> Array:
@@ -46,8 +54,21 @@ class Ring:
     def require_room(self, row_bytes: int) -> None:
         require_memory(self.rows * (row_bytes + BOOKKEEPING_BYTES), "the replay buffer", "lower buffer_size")
 
-    def add(self, lanes: Array, obs: Tree, next_obs: Tree, fields: Batch, first: Array, ended: Array) -> Array:
-        """Store a transition for each of `lanes`, and return their rows. Values have a row for each."""
+    def add(
+        self,
+        lanes: Sequence[int],
+        obs: Tree,
+        next_obs: Tree,
+        fields: Batch,
+        first: Sequence[int],
+        ended: Sequence[int],
+        resumed: Sequence[int] = (),
+    ) -> None:
+        """Store a transition for each of `lanes`, which are in order. Values have a row for each.
+
+        `first` lists the lanes that begin an episode, `resumed` those that go on with one whose earlier steps are
+        not the latest here, and `ended` those that end one.
+        """
         frame = self._newest_frame(next_obs)
         if self.frames is None:
             self.require_room(sum(leaf[0].nbytes for leaf in leaves((frame, fields))))
@@ -57,22 +78,55 @@ class Ring:
         if self.history > 1:
             slides = tree_map(lambda old, new: np.array_equal(old[:, 1:], new[:, :-1]), obs, next_obs)
             require(all(leaves(slides)), f"{STACK_HINT}, but next_obs is not obs moved on by one frame: {NO_STACK}")
-        counts = self.counts[lanes]
-        rows: Array = counts % self.length * self.lanes + lanes
-        for index in (first | (self.open_episodes[lanes] < 0)).nonzero()[0]:
-            self.open_episodes[lanes[index]] = self._open_episode(take(obs, index))
-        if counts.max() >= self.length:
-            overwritten = rows[counts >= self.length]
-            episodes = self.episode[overwritten]
-            self.free_episodes += episodes[self.age[overwritten] + 1 == self.episode_lengths[episodes]].tolist()
-        self.episode[rows] = episodes = self.open_episodes[lanes]
-        self.age[rows] = self.episode_lengths[episodes]
-        self.episode_lengths[episodes] += 1
-        self.open_episodes[lanes[ended]] = -1
-        self.counts[lanes] = counts + 1
+        for lane in (*first, *resumed):
+            self._open_episode(lane, take(obs, bisect.bisect_left(lanes, lane)), is_padded=lane not in resumed)
+        counts = self.counts.tolist()
+        where: Any = slice(None)
+        if len(lanes) == self.lanes == counts.count(counts[0]):  # the usual case, in which slices will do
+            start = counts[0] % self.length * self.lanes
+            rows: Any = slice(start, start + self.lanes)
+            overwritten = rows if counts[0] >= self.length else None
+        else:
+            where = np.array(lanes)
+            rows = self.counts[where] % self.length * self.lanes + where
+            overwritten = rows[self.counts[where] >= self.length]
+        if overwritten is not None:
+            old = self.episode[overwritten]
+            for episode in old[self.age[overwritten] + 1 == self.episode_lengths[old]].tolist():
+                self._free_episode(episode)
+        self.episode[rows] = episodes = self.open_episodes[where]
+        self.age[rows] = ages = self.episode_lengths[episodes]
+        self.episode_lengths[episodes] = ages + 1
+        if ended:
+            self.open_episodes[list(ended)] = -1
+        self.counts[where] += 1
         put(self.frames, rows, frame)
         put(self.fields, rows, fields)
-        return rows
+
+    def continues(self, lane: int, obs: Tree) -> bool:
+        """Whether `obs` is the latest `next_obs` of an episode under way in this lane."""
+        if self.open_episodes[lane] < 0:
+            return False
+        latest = take(self.observations(self.rows_back(np.array([lane]), 0), after=True), 0)
+        return all(leaves(tree_map(lambda stored, new: np.array_equal(stored, new.astype(stored.dtype)), latest, obs)))
+
+    def convert(self, next_obs: Tree, fields: Batch, rule: Callable[[Array, Array], Array]) -> None:
+        """Check the shapes of new rows, and replace each table by `rule(table, rows)`, which may change its type."""
+
+        def converted(table: Array, new: Array) -> Array:
+            if new.shape[1:] != table.shape[1:]:
+                raise UsageError(f"the replay buffer holds values of shape {table.shape[1:]}, not {new.shape[1:]}")
+            return rule(table, new)
+
+        if self.frames is not None and fields.keys() == self.fields.keys():
+            frame, tables = self._newest_frame(next_obs), (self.frames, self.first_frames, self.fields)
+            self.frames, self.first_frames, self.fields = tree_map(converted, tables, (frame, frame, fields))
+
+    def serials(self, rows: Array) -> Array:
+        """Numbers for the transitions now at `rows` that no later transition will have. `serial % rows` is the row."""
+        position, lanes = np.divmod(rows, self.lanes)
+        serials: Array = rows + (self.counts[lanes] - 1 - position) // self.length * self.rows
+        return serials
 
     def shift(self, rows: Array, steps: Any) -> Array:
         """The rows that are `steps` later in the same lanes."""
@@ -96,6 +150,9 @@ class Ring:
         return steps
 
     def uniform_rows(self, count: int, rng: np.random.Generator, lane: int | None = None) -> Array:
+        if self.lanes == 1 and (added := self.counts.item()):
+            stored = min(added, self.sizes.item())
+            return (rng.integers(stored, size=count) + (added - stored)) % self.length
         filled = self.filled if lane is None else self.filled * (np.arange(self.lanes) == lane)
         ends = filled.cumsum()
         require(ends[-1], "the replay buffer is empty: collect some steps first")
@@ -105,41 +162,115 @@ class Ring:
 
     def gather(self, rows: Array, last_rows: Array | None = None) -> Batch:
         """The transitions at `rows`, with the `next_obs` of `last_rows` if those are given."""
-        batch = tree_map(lambda array: array.take(rows, axis=0), self.fields)
         next_obs = self.observations(rows if last_rows is None else last_rows, after=True)
-        return {"obs": self.observations(rows), **batch, "next_obs": next_obs}
+        return {"obs": self.observations(rows), **_rows_of(self.fields, rows), "next_obs": next_obs}
 
     def observations(self, rows: Array, *, after: bool = False) -> Tree:
-        if after and self.history == 1:
-            return tree_map(lambda array: array.take(rows, axis=0), self.frames)
+        if self.history == 1:
+            if after:
+                return _rows_of(self.frames, rows)
+            frames = _rows_of(self.frames, rows - self.lanes)  # a negative row counts from the end, as it should
+            if len(firsts := (self.age.take(rows) == 0).nonzero()[0]):
+                put(frames, firsts, _rows_of(self.first_frames, self.episode[rows[firsts]]))
+            return frames
         offsets = np.arange(after - self.history, after)
-        sources = self.shift(rows[:, None], offsets)
-        stacks = tree_map(lambda array: array.take(sources, axis=0), self.frames)
+        stacks = _rows_of(self.frames, self.shift(rows[:, None], offsets))
         ages = self.age[rows][:, None] + offsets  # -1 is the episode's first frame
-        early = (ages < 0).nonzero()
+        early, earlier = (ages < 0).nonzero(), (ages < -1).nonzero()
         put(stacks, early, take(self.first_frames, self.episode[rows[early[0]]]))
         if self.padding is not None:
-            put(stacks, (ages < -1).nonzero(), self.padding)
-        return stacks if self.history > 1 else take(stacks, (slice(None), 0))
+            put(stacks, earlier, self.padding)
+        for place in zip(*earlier, strict=True) if self.first_stacks else ():
+            if (stack := self.first_stacks.get(self.episode.item(rows[place[0]]))) is not None:
+                put(stacks, place, take(stack, ages[place]))
+        return stacks
 
     def state_dict(self) -> dict[str, Any]:
         used = slice(min(int(self.counts.max()), self.length) * self.lanes)
         per_row = {name: getattr(self, name) for name in _PER_ROW if self.frames is not None}
         whole = {name: getattr(self, name) for name in _WHOLE}
-        return {"sizes": self.sizes, **tree_map(lambda array: _lend(array[used]), per_row), **whole}
+        lent = tree_map(lambda array: _lend(array[used]), per_row)
+        return {
+            "sizes": self.sizes,
+            **lent,
+            **whole,
+            "first_stacks": self.first_stacks,
+            "added": int(self.counts.sum()),
+        }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        require(np.array_equal(state["sizes"], self.sizes), "the saved replay buffer has another size than this one")
+        """The frames are copied, unless the state says that it is "disposable", as one read from a file is."""
+        require(
+            np.array_equal(state["sizes"], self.sizes),
+            f"the saved replay buffer has another size ({sum(state['sizes']):,}) than this one ({self.sizes.sum():,}): "
+            "make one with that buffer_size, or load the data manager's state, which fits it to the new size",
+        )
+        require(
+            state.get("added") in (None, state["counts"].sum()),
+            "the replay buffer has changed since this state_dict(), which shares its arrays: deepcopy it at once",
+        )
         for name in _WHOLE:
             setattr(self, name, copy.deepcopy(state[name]))
+        self.first_stacks = copy.deepcopy(state.get("first_stacks", {}))
+        self.frames, self.fields, self.writer, self.loads = None, {}, None, self.loads + 1
         for name in _PER_ROW if "frames" in state else ():
-            setattr(self, name, tree_map(self._full_length, state[name]))
+            setattr(self, name, tree_map(lambda saved: self._full_length(saved, "disposable" in state), state[name]))
 
-    def _full_length(self, saved: Array) -> Array:
-        if len(saved) == self.rows and saved.flags.writeable:
-            return saved  # a copy would need the buffer's memory twice over
+    def load_newest(self, state: dict[str, Any]) -> tuple[Array, Array]:
+        """Take over the newest transitions of a ring of another size. Returns their rows there, and here."""
+        old = Ring(state["sizes"].tolist(), self.history)
+        old.load_state_dict(state)
+        kept = np.minimum(old.filled, self.sizes)
+        lanes = np.repeat(np.arange(self.lanes), kept)
+        positions = np.arange(len(lanes)) - (kept.cumsum() - kept)[lanes]
+        sources, rows = old.rows_back(lanes, kept[lanes] - 1 - positions), positions * self.lanes + lanes
+        emptied = {name: part for name, part in old.state_dict().items() if name not in (*_PER_ROW, "added")}
+        self.load_state_dict(emptied | {"sizes": self.sizes, "counts": kept})
+        if old.frames is None:
+            return sources, rows
+        tables = {name: getattr(old, name) for name in _PER_ROW}
+        vars(self).update(resized := zeros_like_rows(tables, self.rows))
+        for start in range(0, len(rows), COPIED_ROWS):
+            put(resized, rows[start : start + COPIED_ROWS], take(tables, sources[start : start + COPIED_ROWS]))
+        for lane, source in zip(lanes[positions == 0], sources[positions == 0], strict=True):
+            episode, lost = old.episode.item(source), old.age.item(source)
+            if lost:  # the lane's oldest episode now begins with its oldest transition
+                self.age[lane + self.lanes * np.arange(min(self.episode_lengths[episode] - lost, kept[lane]))] -= lost
+                self.episode_lengths[episode] -= lost
+                self._set_start(episode, take(old.observations(np.array([source])), 0), is_padded=False)
+        for episode in np.setdiff1d(np.arange(len(self.episode_lengths)), [*self.episode[rows], *self.free_episodes]):
+            self._free_episode(int(episode))
+        return sources, rows
+
+    def _open_episode(self, lane: int, obs: Tree, *, is_padded: bool) -> None:
+        """Begin an episode at `obs`. A stack from the middle of a real episode is not padded."""
+        if is_padded and self.history > 1:
+            self._check_padding(obs)
+        if not self.free_episodes:
+            known = len(self.episode_lengths)
+            extra = known // 4 + 16
+            tables = self.first_frames, self.episode_lengths
+            grown = tree_map(lambda table: np.concatenate([table, zeros_like_rows(table, extra)]), tables)
+            self.first_frames, self.episode_lengths = grown
+            self.free_episodes = list(range(known, known + extra))
+        episode = self.open_episodes[lane] = self.free_episodes.pop()
+        self.episode_lengths[episode] = 0
+        self._set_start(episode, obs, is_padded=is_padded)
+
+    def _set_start(self, episode: int, obs: Tree, *, is_padded: bool) -> None:
+        put(self.first_frames, episode, obs if self.history == 1 else take(obs, -1))
+        if self.history > 1 and not is_padded:
+            self.first_stacks[episode] = tree_map(np.array, obs)
+
+    def _free_episode(self, episode: int) -> None:
+        self.free_episodes.append(episode)
+        self.first_stacks.pop(episode, None)
+
+    def _full_length(self, saved: Array, is_disposable: bool) -> Array:
+        if is_disposable and len(saved) >= self.rows and saved.flags.writeable:
+            return saved[: self.rows]  # a copy would need the buffer's memory twice over
         array: Array = zeros_like_rows(saved, self.rows)
-        array[: len(saved)] = saved
+        array[: len(saved)] = saved[: self.rows]
         return array
 
     def _newest_frame(self, obs: Tree) -> Tree:
@@ -148,39 +279,33 @@ class Ring:
         require(all(leaf.shape[1:2] == (self.history,) for leaf in leaves(obs)), STACK_HINT)
         return take(obs, (slice(None), -1))
 
-    def _open_episode(self, obs: Tree) -> int:
-        if self.history > 1:
-            self._check_padding(obs)
-            obs = take(obs, -1)
-        if not self.free_episodes:
-            known = len(self.episode_lengths)
-            extra = known // 4 + 16
-            tables = self.first_frames, self.episode_lengths
-            grown = tree_map(lambda table: np.concatenate([table, zeros_like_rows(table, extra)]), tables)
-            self.first_frames, self.episode_lengths = grown
-            self.free_episodes = list(range(known, known + extra))
-        episode = self.free_episodes.pop()
-        put(self.first_frames, episode, obs)
-        self.episode_lengths[episode] = 0
-        return episode
-
     def _check_padding(self, stack: Tree) -> None:
         def is_padded_with(frame: Tree) -> bool:
             return all(leaves(tree_map(lambda leaf, filler: (leaf[:-1] == filler).all(), stack, frame)))
 
-        if self.padding is None and not is_padded_with(take(stack, -1)):
+        padding, agrees = self.padding, True
+        if padding is None and not is_padded_with(take(stack, -1)):
             # Earlier episodes must read the same with this padding: it is their first frame.
-            used = np.setdiff1d(np.arange(len(self.episode_lengths)), self.free_episodes)
-            self.padding = tree_map(np.array, take(stack, 0))
-            agree = tree_map(lambda table, filler: (table[used] == filler).all(), self.first_frames, self.padding)
-            require(all(leaves(agree)), f"{STACK_HINT}, padded the same way at every reset")
+            used = np.setdiff1d(np.arange(len(self.episode_lengths)), [*self.free_episodes, *self.first_stacks])
+            padding = tree_map(np.array, take(stack, 0))
+            agrees = all(
+                leaves(tree_map(lambda table, filler: (table[used] == filler).all(), self.first_frames, padding))
+            )
         require(
-            self.padding is None or is_padded_with(self.padding), f"{STACK_HINT}, padded the same way at every reset"
+            agrees and (padding is None or is_padded_with(padding)), f"{STACK_HINT}, padded the same way at every reset"
         )
+        self.padding = padding
+
+
+def _rows_of(tables: Tree, rows: Array) -> Tree:
+    if type(tables) is np.ndarray:
+        return tables.take(rows, axis=0)
+    if type(tables) is dict:
+        return {key: _rows_of(table, rows) for key, table in tables.items()}
+    return tuple(_rows_of(table, rows) for table in tables)
 
 
 def _lend(view: Array) -> Array:
-    """Read-only, so that a ring which loads it makes its own copy."""
     view.flags.writeable = False
     return view
 

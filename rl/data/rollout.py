@@ -1,6 +1,8 @@
 """Collects rollouts for on-policy algorithms."""
 
+import copy
 from collections.abc import Callable, Iterator
+from itertools import compress
 from typing import Any, Self
 
 import numpy as np
@@ -8,14 +10,20 @@ import torch
 from torch import Tensor
 
 from rl.common.machine import Device, require_memory
-from rl.common.settings import Count, Fraction, checked
+from rl.common.settings import Count, Fraction
 from rl.common.spaces import nbytes
-from rl.common.tree import Batch, Tree
+from rl.common.tree import Batch, Tree, to_numpy, to_tensors
 from rl.common.validation import require
-from rl.data.collector import ActFn, Step
-from rl.data.manager import DataManager
+from rl.data.acting import ActFn
+from rl.data.attributes import changeable
+from rl.data.collector import Step
+from rl.data.manager import Collection, DataManager
+from rl.data.returns import discounted_sums
 from rl.data.rollout_storage import RolloutStorage
+from rl.data.simulator import SimulatorCollector
+from rl.data.vector_collector import make_collector
 from rl.envs.ensure import EnvLike, ensure_vec_env
+from rl.envs.native import GymnasiumVecEnv
 from rl.nn.normalizers import CLIP, RunningNorm
 from rl.nn.peers import ALONE, Peers
 
@@ -34,6 +42,12 @@ class RolloutDataManager(DataManager):
     To spare `act_fn` the work, `score_fn(batch)` may add "value" and other keys to the finished rollout, and
     `value_fn(obs, state)` may give the values to bootstrap from. `seed` fixes the environments and the shuffling.
     """
+
+    batch_size: int = changeable(Count)
+    rollout_length: int | None = changeable(Count | None)
+    gamma: float = changeable(Fraction)
+    lambda_: float = changeable(Fraction)
+    sequence_length: int = changeable(Count)
 
     def __init__(
         self,
@@ -55,23 +69,23 @@ class RolloutDataManager(DataManager):
         value_fn: Callable[..., Tensor] | None = None,
         peers: Peers = ALONE,
     ) -> None:
-        self.batch_size: int = checked("batch_size", batch_size, Count)
-        self.rollout_length: int | None = checked("rollout_length", rollout_length, Count | None)
-        self.gamma: float = checked("gamma", gamma, Fraction)
-        self.lambda_: float = checked("lambda_", lambda_, Fraction)
-        self.sequence_length: int = checked("sequence_length", sequence_length, Count)
+        self.batch_size, self.rollout_length, self.sequence_length = batch_size, rollout_length, sequence_length
+        self.gamma, self.lambda_ = gamma, lambda_
         require(
             batch_size % sequence_length == 0, f"batch_size must be a multiple of sequence_length ({sequence_length})"
         )
         require(rollout_length is None or episodes_per_update == 1, "episodes_per_update needs rollout_length=None")
         require(rollout_length or peers.size == 1, "ranks must make equal numbers of updates: set rollout_length")
-        super().__init__(ensure_vec_env(env), act_fn, device, seed, use_action_masks, episodes_per_update)
+        env = ensure_vec_env(env)
+        stays_on_device = isinstance(env, GymnasiumVecEnv) and env.is_simulator and rollout_length is not None
+        factory = SimulatorCollector if stays_on_device else make_collector
+        super().__init__(env, act_fn, device, seed, use_action_masks, episodes_per_update, factory)
         needed = (rollout_length or 1) * self.nenv * nbytes(self.env.single_observation_space)
         require_memory(needed, "a rollout", "lower rollout_length or num_envs")
         self.norm_advantages, self.norm_rewards = norm_advantages, norm_rewards
         self.storage = RolloutStorage(self.nenv, self.rollout_length, self.device)
         self.return_norm = RunningNorm()
-        self._returns = [0.0] * self.nenv
+        self._returns = np.zeros(self.nenv)  # discounted, of the episodes under way
         self._score_fn, self._value_fn, self._peers = score_fn, value_fn, peers
         self._generator = torch.Generator().manual_seed(int(np.random.default_rng(seed).integers(2**63)))
 
@@ -85,40 +99,19 @@ class RolloutDataManager(DataManager):
 
     def sampler(self) -> Iterator[Batch]:
         """Shuffled batches that cover each transition of the rollout once."""
+        if len(self.storage) and "advantage" not in self.storage.batch:  # steps were inserted or truncated
+            self.compute_advantages()
         return self.storage.sampler(self.batch_size, sequence_length=self.sequence_length, generator=self._generator)
 
     def compute_advantages(self) -> None:
-        """Compute the advantages again, after a change to `storage.batch["reward"]`."""
-        batch = self.storage.batch
-        reward = (batch["reward"] / float(self.return_norm.std)).clamp(-CLIP, CLIP) if self.norm_rewards else None
+        """Compute the advantages again, after a change to `storage.batch`, `gamma` or `lambda_`."""
+        batch, reward = self.storage.batch, None
+        if self.norm_rewards:
+            reward = (to_tensors(batch["reward"], self.device) / float(self.return_norm.std)).clamp(-CLIP, CLIP)
         self.storage.compute_advantages(self.gamma, self.lambda_, reward=reward)
-        if self.norm_advantages:
-            count, mean, variance = self._peers.moments(batch["advantage"])
-            if count > 1:
-                batch["advantage"] = (batch["advantage"] - mean) / (variance.sqrt() + 1e-8)
-
-    def experience(self) -> Iterator[RolloutStorage | None]:
-        storage = RolloutStorage(self.nenv, self.rollout_length, self.device)
-        if self.collector.holds_env:
-            storage._continues = list(self.collector.running)
-        if self.rollout_length is None:
-            episodes_left = self.episodes_per_update * self.nenv
-            for step in self.collector.whole_episodes(self.episodes_per_update):
-                self._store(storage, step)
-                episodes_left -= sum(not self.collector.running[lane] for lane in step.lanes)
-                if episodes_left:
-                    yield None
-                    if not self.collector.holds_env:
-                        self._truncate(storage)
-        else:
-            while True:
-                self._store(storage, self.collector.step(range(self.nenv)))
-                if min(storage.lengths) == self.rollout_length:
-                    break
-                yield None
-                if not self.collector.holds_env:
-                    self._truncate(storage)
-        yield storage
+        if self.norm_advantages and len(self.storage) * self._peers.size > 1:
+            _, mean, variance = self._peers.moments(batch["advantage"])
+            batch["advantage"] = (batch["advantage"] - mean) / (variance.sqrt() + 1e-8)
 
     def absorb(self, item: RolloutStorage) -> None:
         self.storage = item
@@ -132,51 +125,105 @@ class RolloutDataManager(DataManager):
     def continue_from(self, old: Self, keep_buffer: bool, warm_up: bool = False) -> None:
         super().continue_from(old, keep_buffer, warm_up)
         self.return_norm = old.return_norm  # the critic has learned values on this scale
+        self.storage = old.storage  # it may not have been learned from yet
 
     def state_dict(self) -> dict[str, Any]:
-        own = {"return_norm": self.return_norm.state_dict(), "returns": self._returns}
+        """All that an exact resume needs. That includes the latest rollout until `sampler` has been used on it."""
+        own = {"return_norm": self.return_norm.state_dict(), "returns": self._returns.tolist()}
+        if len(self.storage) and not self.storage.was_sampled:
+            own["rollout"] = self.storage.state_dict()
         return {**super().state_dict(), **own, "generator": self._generator.get_state()}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         super().load_state_dict(state)
         self.return_norm.load_state_dict(state["return_norm"])
-        self._returns = list(state["returns"])
+        self._returns = np.array(state["returns"])
         self._generator.set_state(state["generator"])
+        self.storage = RolloutStorage(self.nenv, self.rollout_length, self.device)
+        if "rollout" in state:
+            self.storage = RolloutStorage.from_state(copy.deepcopy(state["rollout"]), self.rollout_length, self.device)
 
-    def _store(self, storage: RolloutStorage, step: Step) -> None:
-        row, lanes, length = step.outputs, step.lanes, self.rollout_length
-        if not any(storage.lengths):
-            require(not RESERVED & row.keys(), f"act_fn may not return {sorted(RESERVED & row.keys())}: rename them")
-            require("value" in row or self._score_fn, 'act_fn must return "value" for rollouts')
-        fullest = max(storage.lengths) + 1
-        if length and fullest > length:  # environments that step in lockstep can't wait for the others
-            lanes = [lane for lane in lanes if storage.lengths[lane] < length]
+    def _play(self, collection: Collection) -> Iterator[RolloutStorage | None]:
+        collector, length = self.collector, self.rollout_length
+        if (storage := collection.storage) is None:
+            storage = collection.storage = RolloutStorage(self.nenv, length, self.device)
+            if collector.holds_env:
+                storage.continues = list(collector.running)
+        if isinstance(collector, SimulatorCollector):
+            yield from self._play_simulator(collector, collection)
+            return
+        while True:
+            if storage.longest and not collector.holds_env:
+                self._truncate(storage)
+            step = collector.step(collector.all_lanes) if length else self._step_of_episodes(collection)
+            self._store(storage, step, length)
+            if storage.shortest == length if length else not collection.episodes_left:
+                break
+            yield None
+        collection.is_complete = True
+        yield storage
+
+    def _play_simulator(self, collector: SimulatorCollector, collection: Collection) -> Iterator[RolloutStorage | None]:
+        length, rows = self.rollout_length, collection.rows
+        require(length, "a simulator's rollout_length can't become None later: make a new agent or data manager")
+        assert length is not None and collection.storage is not None
+        while True:
+            collector.next_row(rows, self._check_outputs)
+            self.steps += self.nenv
+            if len(rows) == length:
+                break
+            yield None
+        state = {"batch": collector.finish(rows, self._value_of), "lengths": [length] * self.nenv}
+        collection.is_complete = True
+        yield RolloutStorage.from_state(state | {"continues": collection.storage.continues}, length, self.device)
+
+    def _check_outputs(self, outputs: Batch) -> None:
+        require(
+            not RESERVED & outputs.keys(), f"act_fn may not return {sorted(RESERVED & outputs.keys())}: rename them"
+        )
+        require("value" in outputs or self._score_fn, 'act_fn must return "value" for rollouts')
+
+    def _store(self, storage: RolloutStorage, step: Step, length: int | None) -> None:
+        row, lanes, longest = step.outputs, step.lanes, storage.longest
+        if not longest:
+            self._check_outputs(row)
+        elif length and longest == length:  # environments that step in lockstep can't wait for the others
+            has_room = step.flags(list(lanes)) & (np.array(storage.lengths) < length)
+            lanes = has_room.nonzero()[0].tolist()
         row["obs"], row["reward"] = step.obs, step.reward
-        if True in step.terminated:
-            row["terminated"] = step.terminated
-        if True in step.truncated or (length and fullest >= length):
-            row["truncated"], row["next_value"] = step.truncated, self._value_of(step.next_obs)
-        storage.insert(row, lanes=lanes)
+        if step.terminated:
+            row["terminated"] = step.flags(step.terminated)
+        if step.truncated or (length and longest + 1 >= length):
+            row["truncated"] = step.flags(step.truncated)
+            row["next_value"] = self._value_of(step.next_obs, self.collector.state)
+        storage.insert(row, lanes=None if len(lanes) == self.nenv else lanes)
         self.steps += len(lanes)
 
     def _truncate(self, storage: RolloutStorage) -> None:
         """The environments were used for something else in mid-rollout, so their episodes ended there."""
-        lanes = [lane for lane, length in enumerate(storage.lengths) if length and length != self.rollout_length]
-        storage.truncate([lane for lane in lanes if self.collector.running[lane]], self._value_of(self.collector.obs))
+        collector, lengths = self.collector, storage.lengths
+        running = compress(collector.all_lanes, collector.running)
+        lanes = [lane for lane in running if lengths[lane] not in (0, self.rollout_length)]
+        storage.truncate(lanes, to_numpy(self._value_of(collector.obs, collector.state)))
 
-    def _value_of(self, obs: Tree) -> Any:
-        collector, value_fn = self.collector, self._value_fn
-        if value_fn is None:
-            return collector.ask(obs, collector.state, collector.mask)["value"]
-        return collector.ask(obs, collector.state, None, lambda *inputs: {"value": value_fn(*inputs)})["value"]
+    def _value_of(self, obs: Tree, state: Tree) -> Any:
+        collector = self.collector
+        if self._value_fn is None:
+            return collector.ask(obs, state, collector.mask)["value"]
+        inputs = [collector.tensors_of(obs)]
+        if state is not None or collector.needs_state:
+            inputs.append(None if state is None else collector.tensors_of(state))
+        with torch.no_grad():
+            return self._value_fn(*inputs)
 
     def _track_returns(self) -> None:
-        batch, returns = self.storage.batch, []
-        steps = zip(batch["reward"].tolist(), (batch["terminated"] | batch["truncated"]).tolist(), strict=True)
-        for lane, length in enumerate(self.storage.lengths):
-            total = self._returns[lane] if self.storage._continues[lane] else 0.0
-            for _, (reward, ended) in zip(range(length), steps, strict=False):
-                returns.append(total := self.gamma * total + reward)
-                total *= not ended
-            self._returns[lane] = total
-        self.return_norm.update(torch.tensor(returns, dtype=torch.float64), self._peers)
+        """Update the spread of the discounted return so far, R_t = r_t + gamma R_t-1."""
+        storage, batch = self.storage, self.storage.batch
+        ends = np.cumsum(storage.lengths)
+        firsts, lasts = to_tensors((ends - storage.lengths, ends - 1), self.device)
+        carried = to_tensors(self.gamma * self._returns * storage.continues, self.device)
+        rewards = batch["reward"].to(carried.dtype).index_add(0, firsts, carried)
+        is_first = storage.last_steps().roll(1)
+        returns = discounted_sums(rewards.flip(0), is_first.flip(0), self.gamma, storage.longest).flip(0)
+        self._returns = np.array(returns.masked_fill(batch["terminated"] | batch["truncated"], 0)[lasts].tolist())
+        self.return_norm.update(returns.cpu(), self._peers)

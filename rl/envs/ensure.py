@@ -8,12 +8,14 @@ from typing import Any, TypeAlias
 import gymnasium as gym
 from gymnasium.vector import SyncVectorEnv, VectorEnv
 
+from rl.common.limits import require_sizes, within_memory
 from rl.common.settings import Count, Natural, Positive, checked
 from rl.common.validation import require
 from rl.envs.legacy import as_gymnasium, is_vector
 from rl.envs.local import LocalVecEnv
-from rl.envs.lockstep import GymnasiumVecEnv, SB3StyleVecEnv
+from rl.envs.native import GymnasiumVecEnv
 from rl.envs.recipe import EnvRecipe
+from rl.envs.sb3_style import SB3StyleVecEnv
 from rl.envs.vector import Ownership, VecEnv
 from rl.envs.workers import WorkerVecEnv
 from rl.errors import UsageError
@@ -62,6 +64,7 @@ def ensure_copies(
     parts = [EnvRecipe(id=part) if isinstance(part, str) else part for part in parts]
     require(parts, "the list of environments is empty")
     if is_source(source):
+        require_sizes({"num_envs": count, "workers": workers})
         parts *= count or 1
     if workers:
         require(all(map(is_source, parts)), "workers make their own environments: pass an id or factories")
@@ -83,7 +86,7 @@ def _in_this_process(parts: Sequence[Callable[[], Any] | Any], *, are_copies: bo
     envs: list[gym.Env[Any, Any]] = []
     owned = []
     with contextlib.ExitStack() as on_failure:
-        for part in parts:
+        for part in within_memory(parts):
             env = part() if is_source(part) else part
             # A factory may hand out an environment that is already in use, as a game has only one.
             is_new = env is not part and hasattr(env, "__dict__") and not Ownership.is_known(env)
@@ -108,4 +111,5 @@ def _adapt_vector(env: Any, *, owned: bool) -> VecEnv:
     if type(env) is SyncVectorEnv:
         Ownership.of(env)
         return LocalVecEnv(env.envs, owned=env.envs if owned else [])
-    return GymnasiumVecEnv(env, owned=owned) if isinstance(env, VectorEnv) else SB3StyleVecEnv(env, owned=owned)
+    kind = GymnasiumVecEnv if isinstance(env, VectorEnv | gym.Env) else SB3StyleVecEnv
+    return kind(env, owned=owned)

@@ -4,10 +4,10 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import gymnasium as gym
-import numpy as np
 
 from rl.common.tree import Array
 from rl.common.validation import require
+from rl.envs.origins import rewind
 from rl.envs.vector import Origin, Outcome, Ownership, Start, Traits, VecEnv, quiet_display_probe
 from rl.errors import EnvError
 
@@ -62,7 +62,7 @@ class LocalVecEnv(VecEnv):
             if isinstance(origin, int):
                 result: Any = env.reset(seed=origin)
             else:
-                origin = _rewind_generator(env, origin)
+                origin = rewind(env, origin)
                 result = env.reset()
             if not (isinstance(result, tuple | list) and len(result) == 2 and isinstance(result[1], Mapping)):
                 raise EnvError(f"the reset() of {env} returned {result!r:.60}: return (obs, info), with a dict as info")
@@ -72,9 +72,10 @@ class LocalVecEnv(VecEnv):
             yield lane, Start(obs, info, origin)
 
     def advance(self, lanes: Sequence[int], actions: Any) -> Iterator[Outcome]:
+        envs, mask_functions = self.envs, self._mask_functions
         for lane in lanes:
-            outcome = self.envs[lane].step(actions[lane])
-            if (masks := self._mask_functions[lane]) and not (outcome[2] or outcome[3]):
+            outcome = envs[lane].step(actions[lane])
+            if (masks := mask_functions[lane]) and not (outcome[2] or outcome[3]):
                 outcome = (*outcome[:4], {**outcome[4], "action_mask": masks()})
             yield outcome
 
@@ -97,13 +98,3 @@ def _frame_of(env: gym.Env[Any, Any]) -> Array | None:
         rendered: Any = env.render() if env.render_mode else None
     frame: Array | None = rendered[-1] if isinstance(rendered, list) and rendered else rendered
     return frame
-
-
-def _rewind_generator(env: gym.Env[Any, Any], state: dict[str, Any] | None) -> Origin:
-    """Put the environment's generator in `state`, if one is given, and return the state that it is in."""
-    generator = env.unwrapped.np_random
-    if not isinstance(generator, np.random.Generator):
-        return None
-    if state is not None:
-        generator.bit_generator.state = state
-    return dict(generator.bit_generator.state)

@@ -9,11 +9,13 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
+import torch
 from gymnasium.vector import AutoresetMode, VectorEnv
 from gymnasium.vector.utils import batch_space, concatenate, create_empty_array, iterate
 
 from rl.common.spaces import Space
 from rl.common.tree import Array, Tree
+from rl.common.validation import require
 
 Info: TypeAlias = dict[str, Any]
 Outcome: TypeAlias = tuple[Tree, Any, Any, Any, Info]
@@ -39,12 +41,14 @@ class Traits:
     has_goals: bool = False
     autoreset_mode: AutoresetMode = AutoresetMode.NEXT_STEP  # what `VecEnv.step` does at the end of an episode
     has_time_limit: bool = False  # as far as is known
+    device: torch.device | None = None  # of a simulator that takes and gives tensors
 
 
 class Ownership:
     """Notes who last reset an environment object, since several vector environments may wrap the same one."""
 
     holder: int | None = None
+    latest_claim = -1  # changes with every claim on any environment, so that a holder seldom has to ask
     _tokens = itertools.count()
 
     @classmethod
@@ -59,6 +63,9 @@ class Ownership:
     @classmethod
     def new_token(cls) -> int:
         return next(cls._tokens)
+
+    def pass_to(self, token: int | None) -> None:
+        self.holder, Ownership.latest_claim = token, self.new_token()
 
 
 class VecEnv(VectorEnv[Any, Any, Any]):
@@ -104,14 +111,11 @@ class VecEnv(VectorEnv[Any, Any, Any]):
         return self.get_images()[0]
 
     def is_held_by(self, token: int) -> bool:
-        for ownership in self.ownerships:  # noqa: SIM110  (asked at every step, and several times faster than all())
-            if ownership.holder != token:
-                return False
-        return True
+        return all(ownership.holder == token for ownership in self.ownerships)
 
     def claim(self, token: int) -> None:
         for ownership in self.ownerships:
-            ownership.holder = token
+            ownership.pass_to(token)
 
     def reset(
         self, *, seed: int | Sequence[int | None] | None = None, options: dict[str, Any] | None = None
@@ -128,6 +132,10 @@ class VecEnv(VectorEnv[Any, Any, Any]):
         return obs, infos
 
     def step(self, actions: Any) -> tuple[Any, Any, Any, Any, Info]:
+        require(
+            all(ownership.holder in (None, self._token) for ownership in self.ownerships),
+            "an agent or an evaluation has played these environments since your last reset(): call reset() first",
+        )
         running = [lane for lane in range(self.num_envs) if lane not in self._ended]
         outcomes = dict(zip(running, self.advance(running, list(iterate(self.action_space, actions))), strict=True))
         ended = [lane for lane in running if outcomes[lane][2] or outcomes[lane][3]]

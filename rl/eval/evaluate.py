@@ -5,6 +5,7 @@ import json
 import math
 import warnings
 from collections.abc import Callable, Iterator, Mapping
+from itertools import compress
 from pathlib import Path
 from typing import Any
 
@@ -12,13 +13,16 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from rl.common.limits import require_sizes
 from rl.common.machine import Device, resolve_device
 from rl.common.settings import Natural, checked
 from rl.common.spaces import space_tree
 from rl.common.tree import Batch, Tree, leaves, tree_map
 from rl.common.validation import require
-from rl.data.collector import Collector, needs_state, parameters_of
+from rl.data.acting import needs_state, parameters_of
+from rl.data.collector import Collector
 from rl.data.episodes import snapshot
+from rl.data.vector_collector import make_collector
 from rl.envs.ensure import EnvLike, ensure_vec_env
 from rl.envs.vector import VecEnv
 from rl.errors import UsageError
@@ -54,6 +58,7 @@ def rl_evaluate(
     """
     if checked("nepisodes", nepisodes, Natural) == 0:
         return None
+    require_sizes({"episodes": nepisodes})
     with contextlib.ExitStack() as stack:
         partial = None if outfile is None else stack.enter_context(atomic_file(outfile))
         collector = stack.enter_context(playing(env, actor, device, seed, deterministic))
@@ -80,7 +85,7 @@ def playing(
             module.training = False
         masks = actor.use_action_masks if isinstance(actor, Policy) else True
         act_fn = _act_fn(actor, device, seed, deterministic)
-        yield Collector(vec_env, act_fn, device, seed, masks=masks and "action_mask" in parameters_of(actor))
+        yield make_collector(vec_env, act_fn, device, seed, masks=masks and "action_mask" in parameters_of(actor))
     finally:
         for module, training in modes.items():
             module.training = training
@@ -89,12 +94,19 @@ def playing(
 
 
 def evaluate_unless_endless(
-    env: VecEnv, policy: Policy, count: int, *, seed: int, deterministic: bool, save_info: bool = False
+    env: VecEnv,
+    policy: Policy,
+    count: int,
+    *,
+    seed: int,
+    deterministic: bool,
+    save_info: bool = False,
+    between_steps: Callable[[], None] | None = None,
 ) -> dict[str, Any] | None:
     """For evaluations that nobody watches. None, with a warning, if an episode seems not to end."""
     try:
         with playing(env, policy, policy.device, seed, deterministic) as collector:
-            return play(collector, count, env.num_envs, save_info=save_info, patient=False)
+            return play(collector, count, env.num_envs, save_info=save_info, between_steps=between_steps, patient=False)
     except EndlessEpisode as error:
         warnings.warn(f"the evaluation is left out, because {error}", stacklevel=2)
         return None
@@ -107,6 +119,7 @@ def play(
     *,
     save_info: bool = False,
     on_frame: Callable[[], None] | None = None,
+    between_steps: Callable[[], None] | None = None,
     patient: bool = True,
 ) -> dict[str, Any]:
     """Episode i is played by lane i % `lanes`. A fixed quota keeps short episodes from crowding out long ones."""
@@ -120,10 +133,12 @@ def play(
         step = collector.step(list(next_episode))
         if on_frame:
             on_frame()
-        if any(collector.running[lane] and collector.records[lane].length == ENDLESS_STEPS for lane in step.lanes):
+        if between_steps:
+            between_steps()
+        if collector.steps >= ENDLESS_STEPS and ENDLESS_STEPS in compress(collector.lengths, collector.running):
             _report_long_episode(collector.env, patient)
-        for lane, info in zip(step.lanes, step.infos, strict=True) if save_info else ():
-            infos[next_episode[lane]].append(snapshot(info))
+        for lane in step.lanes if save_info else ():
+            infos[next_episode[lane]].append(snapshot(step.infos[lane]))
         for episode in collector.episodes:
             index = next_episode.pop(episode.lane)
             finished[index] = episode
@@ -170,7 +185,7 @@ def _act_fn(
 
 
 def _require_fit(policy: Policy, env: VecEnv) -> None:
-    own, given = space_tree(policy.observation_space), space_tree(env.single_observation_space)
+    own, given = space_tree(policy.actor_space), space_tree(env.single_observation_space)
     try:
         fits = all(leaves(tree_map(lambda mine, theirs: mine.shape == theirs.shape, own, given)))
     except (AttributeError, KeyError, TypeError, ValueError):
