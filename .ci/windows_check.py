@@ -49,6 +49,7 @@ def main(parts: list[str]) -> bool:
             "DISPLAY": f":{server.stdout.readline().strip()}",
             "LC_ALL": "C.UTF-8",  # for file names
             "KMP_AFFINITY": "disabled",
+            "PYTHONDONTWRITEBYTECODE": "",  # or every start compiles torch again
             "PYTHONPATH": f"Z:{ROOT};Z:{HOME}/site",
             "WINEDEBUG": "-all",
             "WINEDLLOVERRIDES": "mscoree,mshtml,winemenubuilder.exe,winedbg.exe=;ucrtbase=n,b",

@@ -92,7 +92,7 @@ def test_resume():
         for path in Path("in two").rglob("*.*"):
             readers.enter_context(path.open("rb"))
         run([*RL, "resume", "in two", "--steps", "1024"])
-    weights = [next(Path(name).glob("checkpoints/*1024/policy.safetensors")) for name in ("whole", "in two")]
+    weights = [next(Path(name).glob("checkpoints/*1024/policy.*safetensors")) for name in ("whole", "in two")]
     assert weights[0].read_bytes() == weights[1].read_bytes()
     logs = [Path(name, "monitor.csv").read_text().splitlines()[1:] for name in ("whole", "in two")]
     assert [row.split(",")[:2] for row in logs[0]] == [row.split(",")[:2] for row in logs[1]]
@@ -133,8 +133,9 @@ def test_key_host(monkeypatch):
     actions = '[actions]\nsprint = { hold = ["shift", "w", ";"] }\nstop = { release = ["w", ";"] }'
     profile.write_text(profile.read_text().replace("[actions]", actions).replace("[game]", "[game]\nsilence = 60"))
     monkeypatch.setenv("RL_HOST_TOKEN", os.urandom(16).hex())
-    with running([*RL, "host", profile, "--port", "0"], stderr=subprocess.PIPE, text=True) as host:
-        client = HostClient(next(line for line in host.stderr if "Hosting" in line).split()[-1], load_profile(profile))
+    with open("host.log", "w") as log, running([*RL, "host", profile, "--port", "0"], stderr=log) as host:
+        wait_until(lambda: Path("host.log").read_text().endswith("\n"))
+        client = HostClient(re.search(r"http://\S+", Path("host.log").read_text())[0], load_profile(profile))
         client.connect()
         client.send("restart")
         wait_until(lambda: client.send("status").running and client.send("action", "sprint").focused)
@@ -147,8 +148,18 @@ def test_key_host(monkeypatch):
     assert not keys_down()
 
 
-def test_doom():
-    code = "import gymnasium, rl.envs.doom; env = gymnasium.make('Doom/basic-v0'); env.reset(); env.step(0); input('.')"
+def test_engine_job():
+    """What ties the Doom engine to its trainer, with a stand-in: ViZDoom's message queues don't work under Wine."""
+    code = """
+import subprocess, sys, rl.common.processes
+start = lambda: subprocess.Popen([sys.executable, "-c", "import time; time.sleep(600)"]).pid
+with rl.common.processes.children_end_with_us():
+    engine = start()
+print(engine, start(), flush=True)
+input()
+"""
     with running([sys.executable, "-c", code], stdin=subprocess.PIPE, stdout=subprocess.PIPE) as trainer:
-        assert trainer.stdout.read(1)
-        kill_and_see_the_children_end(trainer, 1)
+        engine, users_own = (psutil.Process(int(pid)) for pid in trainer.stdout.readline().split())
+    wait_until(lambda: has_ended(engine))
+    assert not has_ended(users_own)
+    users_own.kill()

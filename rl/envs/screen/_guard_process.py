@@ -30,7 +30,8 @@ def virtual_key(key: str, platform: str) -> int:
         return ord(key)
     if key.isalnum():
         return ord(key.upper())
-    code = vars(ctypes)["windll"].user32.VkKeyScanW(ord(key)) & 0xFFFF  # its high byte holds the modifiers needed
+    user32 = vars(ctypes)["WinDLL"]("user32")  # not the shared one, whose argument types pynput changes
+    code = user32.VkKeyScanW(ord(key)) & 0xFFFF  # its high byte holds the modifiers needed
     return int(code) if code <= 0xFF else _WINDOWS_PUNCTUATION[key]
 
 

@@ -17,8 +17,8 @@ from rl.envs.screen.keyboard import KEY_NAMES
 )
 def test_every_character_is_a_key_code_of_its_own_and_never_text(monkeypatch, platform, codes):
     layout = {ord(","): 0xE2, ord("/"): 0x137}  # its / needs shift, and it lacks the other marks
-    windows = mock.Mock(**{"user32.VkKeyScanW": lambda character: layout.get(character, -1)})
-    monkeypatch.setattr(ctypes, "windll", windows, raising=False)
+    user32 = mock.Mock(VkKeyScanW=lambda character: layout.get(character, -1))
+    monkeypatch.setattr(ctypes, "WinDLL", lambda name: user32, raising=False)
     monkeypatch.setattr(_guard_process, "sys", mock.Mock(platform=platform))
     monkeypatch.setattr(_guard_process, "virtual_key", _guard_process.virtual_key.__wrapped__)
     pynput = mock.Mock(KeyCode=mock.Mock(["from_vk"], from_vk=int))
