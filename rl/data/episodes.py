@@ -10,6 +10,7 @@ from gymnasium import spaces
 from rl.common.spaces import Space
 from rl.envs.vector import Info, Origin
 
+PLAIN_TYPES = {bool, int, float, str}
 MAX_RECORD_BYTES = 8_000_000  # beyond this an episode is not replayed, so that endless ones keep memory flat
 
 
@@ -60,7 +61,9 @@ class EpisodeRecord:
 
 def snapshot(info: Info) -> Info:
     """A copy that the environment can't change afterwards, as far as its values can be copied."""
+    if PLAIN_TYPES.issuperset(map(type, info.values())):
+        return dict(info)
     try:
-        return copy.deepcopy(info) if info else {}
+        return copy.deepcopy(info)
     except Exception:
         return dict(info)

@@ -19,7 +19,8 @@ from rl.data.hindsight import Hindsight, Strategy
 from rl.data.history import with_history
 from rl.data.manager import SAME_NUMBER, Collection, DataManager
 from rl.data.priorities import Priorities
-from rl.data.replay_buffer import BatchedReplayBuffer, ReplayBuffer
+from rl.data.replay_buffer import BatchedReplayBuffer, ReplayBuffer, widened
+from rl.data.resizing import load_resized
 from rl.data.ring import Ring
 from rl.envs.ensure import EnvLike, ensure_vec_env
 from rl.errors import UsageError
@@ -185,9 +186,9 @@ class ReplayBufferDataManager(DataManager):
         if item.terminated:
             terminated[item.terminated] = 1
         fields = {**item.outputs, "reward": item.reward, "terminated": terminated}
-        # The types are looked at whenever the action's changes, as it may when the random warm-up ends.
-        is_usual = ring.writer is self._identity and fields["action"].dtype == ring.fields["action"].dtype
-        resumed = () if is_usual else self._take_up_writing(item, fields)
+        resumed = () if ring.writer is self._identity else self._take_up_writing(item, fields)
+        if len(item.outputs) > 1 or (ring.fields and fields["action"].dtype != ring.fields["action"].dtype):
+            ring.convert(item.next_obs, fields, widened)
         obs, next_obs = item.obs, item.next_obs
         if len(lanes) < self.nenv:
             obs, next_obs, fields = take((obs, next_obs, fields), np.array(lanes))
@@ -221,6 +222,7 @@ class ReplayBufferDataManager(DataManager):
             self._load_buffer(stored)
         super().load_state_dict(state)
         self._rng.bit_generator.state, self.buffer.ring.writer = state["rng"], None
+        self.buffer.ring.has_fixed_types |= bool(stored and self.steps)
         self._random_since = state.get("random_since", 0)
         # Format 1 doesn't say when the buffer began to fill.
         added = int(stored["buffer"]["counts"].sum()) if stored else len(self.buffer)
@@ -242,7 +244,7 @@ class ReplayBufferDataManager(DataManager):
         require(not clashes, f"act_fn may not return {clashes}: rename them")
         require_rows(item.outputs, self.nenv)
         ring = self.buffer.ring
-        ring.convert(item.next_obs, fields, _in_the_new_type)
+        ring.convert(item.next_obs, fields, widened if ring.has_fixed_types else _in_the_new_type)
         ring.has_fixed_types = True
         going_on = sorted({*item.lanes} - {*item.first})
         return [lane for lane in going_on if not ring.continues(lane, take(item.obs, lane))]
@@ -279,17 +281,7 @@ class ReplayBufferDataManager(DataManager):
         if np.array_equal(saved["sizes"], ring.sizes):
             ring.load_state_dict(saved)
         else:
-            sources, rows = ring.load_newest(saved)
-            dropped = saved["counts"] - ring.counts
-            counts = {
-                key: np.maximum(stored[key] - dropped, 0) for key in ("admitted", "seen", "normalized") if key in stored
-            }
-            stored = stored | counts
-            if priorities := stored["priorities"]:
-                weights, known = np.zeros(ring.rows), sources < len(priorities["weights"])
-                weights[rows[known]] = priorities["weights"][sources[known]]
-                stored["priorities"] = priorities | {"weights": weights}
-        ring.has_fixed_types = ring.frames is not None
+            stored = load_resized(ring, stored)
         self._load_marks(stored)
 
     def _rows_since(self, counts: Array) -> Array:

@@ -56,7 +56,7 @@ class ReplayBuffer:
             "a transition's observations, action and reward must be finite",
         )
         for observation in obs, next_obs:
-            ring.convert(observation, fields, _unchanged if ring.has_fixed_types else _widened)
+            ring.convert(observation, fields, _unchanged if ring.has_fixed_types else widened)
         first = [] if ring.continues(lane, take(obs, 0)) else [lane]
         ring.writer = None
         ring.add([lane], obs, next_obs, fields, first, [lane] if terminated or truncated else [])
@@ -116,7 +116,7 @@ def _holds(table: Array, new: Array) -> bool:
     return table.dtype.kind == "f" or bool((new.astype(table.dtype) == new).all())
 
 
-def _widened(table: Array, new: Array) -> Array:
+def widened(table: Array, new: Array) -> Array:
     """A first value of 0 must not make a later 0.9 an integer."""
     becomes_float = new.dtype.kind == "f" and table.dtype.kind != "f"
     return table.astype(new.dtype) if becomes_float or not _holds(table, new) else table

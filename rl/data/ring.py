@@ -13,7 +13,6 @@ from rl.common.validation import require
 from rl.errors import UsageError
 
 BOOKKEEPING_BYTES = 16  # the reward, the flag, and the row's episode and age
-COPIED_ROWS = 4096  # at a time, when a buffer changes its size
 STACK_HINT = "obs_history_len needs observations that are stacks of that many frames, oldest first"
 NO_STACK = "if a wrapper above the stack skips steps, give that wrapper the attribute stack_size = None"
 
@@ -74,7 +73,9 @@ class Ring:
             self.require_room(sum(leaf[0].nbytes for leaf in leaves((frame, fields))))
             self.frames, self.fields = zeros_like_rows(frame, self.rows), zeros_like_rows(fields, self.rows)
             self.first_frames = zeros_like_rows(frame, 0)
-        require(fields.keys() == self.fields.keys(), "every transition in a buffer must have the same keys")
+        if fields.keys() != self.fields.keys():
+            odd = sorted(fields.keys() ^ self.fields.keys())
+            raise UsageError(f"every transition in a buffer must have the same keys, but only some have {odd}")
         if self.history > 1:
             slides = tree_map(lambda old, new: np.array_equal(old[:, 1:], new[:, :-1]), obs, next_obs)
             require(all(leaves(slides)), f"{STACK_HINT}, but next_obs is not obs moved on by one frame: {NO_STACK}")
@@ -93,7 +94,7 @@ class Ring:
         if overwritten is not None:
             old = self.episode[overwritten]
             for episode in old[self.age[overwritten] + 1 == self.episode_lengths[old]].tolist():
-                self._free_episode(episode)
+                self.free_episode(episode)
         self.episode[rows] = episodes = self.open_episodes[where]
         self.age[rows] = ages = self.episode_lengths[episodes]
         self.episode_lengths[episodes] = ages + 1
@@ -187,7 +188,7 @@ class Ring:
 
     def state_dict(self) -> dict[str, Any]:
         used = slice(min(int(self.counts.max()), self.length) * self.lanes)
-        per_row = {name: getattr(self, name) for name in _PER_ROW if self.frames is not None}
+        per_row = {name: getattr(self, name) for name in PER_ROW if self.frames is not None}
         whole = {name: getattr(self, name) for name in _WHOLE}
         lent = tree_map(lambda array: _lend(array[used]), per_row)
         return {
@@ -213,34 +214,8 @@ class Ring:
             setattr(self, name, copy.deepcopy(state[name]))
         self.first_stacks = copy.deepcopy(state.get("first_stacks", {}))
         self.frames, self.fields, self.writer, self.loads = None, {}, None, self.loads + 1
-        for name in _PER_ROW if "frames" in state else ():
+        for name in PER_ROW if "frames" in state else ():
             setattr(self, name, tree_map(lambda saved: self._full_length(saved, "disposable" in state), state[name]))
-
-    def load_newest(self, state: dict[str, Any]) -> tuple[Array, Array]:
-        """Take over the newest transitions of a ring of another size. Returns their rows there, and here."""
-        old = Ring(state["sizes"].tolist(), self.history)
-        old.load_state_dict(state)
-        kept = np.minimum(old.filled, self.sizes)
-        lanes = np.repeat(np.arange(self.lanes), kept)
-        positions = np.arange(len(lanes)) - (kept.cumsum() - kept)[lanes]
-        sources, rows = old.rows_back(lanes, kept[lanes] - 1 - positions), positions * self.lanes + lanes
-        emptied = {name: part for name, part in old.state_dict().items() if name not in (*_PER_ROW, "added")}
-        self.load_state_dict(emptied | {"sizes": self.sizes, "counts": kept})
-        if old.frames is None:
-            return sources, rows
-        tables = {name: getattr(old, name) for name in _PER_ROW}
-        vars(self).update(resized := zeros_like_rows(tables, self.rows))
-        for start in range(0, len(rows), COPIED_ROWS):
-            put(resized, rows[start : start + COPIED_ROWS], take(tables, sources[start : start + COPIED_ROWS]))
-        for lane, source in zip(lanes[positions == 0], sources[positions == 0], strict=True):
-            episode, lost = old.episode.item(source), old.age.item(source)
-            if lost:  # the lane's oldest episode now begins with its oldest transition
-                self.age[lane + self.lanes * np.arange(min(self.episode_lengths[episode] - lost, kept[lane]))] -= lost
-                self.episode_lengths[episode] -= lost
-                self._set_start(episode, take(old.observations(np.array([source])), 0), is_padded=False)
-        for episode in np.setdiff1d(np.arange(len(self.episode_lengths)), [*self.episode[rows], *self.free_episodes]):
-            self._free_episode(int(episode))
-        return sources, rows
 
     def _open_episode(self, lane: int, obs: Tree, *, is_padded: bool) -> None:
         """Begin an episode at `obs`. A stack from the middle of a real episode is not padded."""
@@ -255,14 +230,14 @@ class Ring:
             self.free_episodes = list(range(known, known + extra))
         episode = self.open_episodes[lane] = self.free_episodes.pop()
         self.episode_lengths[episode] = 0
-        self._set_start(episode, obs, is_padded=is_padded)
+        self.set_start(episode, obs, is_padded=is_padded)
 
-    def _set_start(self, episode: int, obs: Tree, *, is_padded: bool) -> None:
+    def set_start(self, episode: int, obs: Tree, *, is_padded: bool) -> None:
         put(self.first_frames, episode, obs if self.history == 1 else take(obs, -1))
         if self.history > 1 and not is_padded:
             self.first_stacks[episode] = tree_map(np.array, obs)
 
-    def _free_episode(self, episode: int) -> None:
+    def free_episode(self, episode: int) -> None:
         self.free_episodes.append(episode)
         self.first_stacks.pop(episode, None)
 
@@ -310,5 +285,5 @@ def _lend(view: Array) -> Array:
     return view
 
 
-_PER_ROW = "frames", "fields", "age", "episode"
+PER_ROW = "frames", "fields", "age", "episode"
 _WHOLE = "counts", "open_episodes", "padding", "first_frames", "episode_lengths", "free_episodes"

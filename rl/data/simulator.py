@@ -200,6 +200,7 @@ class SimulatorCollector(Collector):
             ) from None
 
     def _read_column(self, values: Any, name: str, dtype: torch.dtype) -> Tensor:
+        values = to_tensors(values, self.device) if isinstance(values, np.ndarray) else values
         if not isinstance(values, Tensor) or values.numel() != self._count:
             raise self._problem(f"{name} that are not a tensor of {self._count} values")
         return values.detach().reshape(-1).to(self.device, dtype, copy=True)

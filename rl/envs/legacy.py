@@ -18,6 +18,10 @@ def is_vector(env: Any) -> bool:
 
 
 def as_gymnasium(env: Any) -> gym.Env[Any, Any]:
+    require(
+        inspect.isclass(env) or not is_vector(env),
+        f"{type(env).__name__} is a vector environment, but workers and checks take single ones: use it as it is",
+    )
     if isinstance(env, gym.Env) and accepts(env.reset, "seed"):
         return env
     require(

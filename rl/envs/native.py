@@ -204,10 +204,10 @@ def lane_info(batched: Info, lane: int) -> Info:
     for key, values in batched.items():
         is_mask = isinstance(key, str) and key.startswith("_") and key[1:] in batched
         if not is_mask and (f"_{key}" not in batched or batched[f"_{key}"][lane]):
-            if isinstance(values, dict):
-                info[key] = lane_info(values, lane)
-            elif key == "final_obs" and isinstance(values, tuple):  # the parts of a Tuple observation
+            if key == "final_obs":
                 info[key] = take(values, lane)
+            elif isinstance(values, dict):
+                info[key] = lane_info(values, lane)
             else:
                 has_rows = isinstance(values, list | tuple) or (isinstance(values, np.ndarray) and values.ndim)
                 info[key] = values[lane] if has_rows else values

@@ -90,6 +90,9 @@ class VecEnv(VectorEnv[Any, Any, Any]):
         self._token = Ownership.new_token()
         self._ended: list[int] = []
 
+    def __del__(self) -> None:
+        """Gymnasium 1.2 would close here, even a half-made environment."""
+
     def begin(self, origins: Mapping[int, Origin]) -> Iterable[tuple[int, Start]]:
         """Start an episode in the given lanes. A lane that can't start before the next step is left out."""
         raise NotImplementedError
