@@ -3,16 +3,18 @@
 import argparse
 import dataclasses
 import json
-import shlex
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Any, NoReturn, get_args
+from typing import Any, NoReturn, get_args, get_type_hints
 
+from rl.algos.agent import AnyAgent
+from rl.cli.quoting import command_line
 from rl.common.settings import Natural, Settings, checked, field_docs, our_name
 from rl.common.validation import require, suggest
 from rl.envs.ensure import EnvLike
 from rl.envs.recipe import EnvRecipe
 from rl.errors import UsageError
-from rl.run.description import EnvNeeded, stored_env
+from rl.run.description import ClassNeeded, EnvNeeded, stored_algorithm, stored_env
+from rl.run.env_arguments import from_json, is_unsaved
 
 WRAPPER_SETTINGS = {field.name: field for field in dataclasses.fields(EnvRecipe) if field.name not in ("id", "args")}
 
@@ -50,21 +52,25 @@ def add_stored_env(parser: Parser) -> None:
     add_env_args(parser)
 
 
+def add_own_class(parser: Parser) -> None:
+    parser.add_argument("--algo", metavar="MODULE:CLASS", help="the agent's class; needed again if it is your own")
+
+
 def env_args(args: argparse.Namespace) -> dict[str, Any]:
     values = {}
     for pair in args.env_arg:
         name, equals, text = pair.partition("=")
         require(name and equals, f"--env-arg takes NAME=VALUE, not {pair!r}")
-        values[name] = _read_value(text)
+        values[name] = from_json(_read_value(text))
     return values
 
 
 def env_arg_flags(values: Mapping[str, Any]) -> list[str]:
-    """The flags from which `env_args` reads `values`."""
+    """The flags from which `env_args` reads `values`, which are in their stored form."""
     flags = []
     for name, value in values.items():
         is_plain = isinstance(value, str) and value.isprintable() and _read_value(value) == value
-        flags += ["--env-arg", f"{name}={value if is_plain else json.dumps(value)}"]
+        flags += ["--env-arg", f"{name}={'VALUE' if is_unsaved(value) else value if is_plain else json.dumps(value)}"]
     return flags
 
 
@@ -73,16 +79,58 @@ def recipe_of(args: argparse.Namespace, values: Mapping[str, Any]) -> EnvRecipe:
     return EnvRecipe.from_dict({**values, "id": args.env, "args": {**values.get("args", {}), **env_args(args)}})
 
 
-def env_of(description: Mapping[str, Any], args: argparse.Namespace) -> EnvLike:
-    """A stored agent's environment, or an error with the command that names it."""
+def own_code_of(
+    description: Mapping[str, Any], args: argparse.Namespace, *, to_train: bool
+) -> tuple[type[AnyAgent], EnvLike]:
+    """A stored agent's class and environment, or an error with the command that names them."""
+    given = env_args(args)
+    _require_named(args, flags_for_own_code(description, args.algo, args.env, given, to_train=to_train))
+    return stored_algorithm(description, args.algo, to_train=to_train), stored_env(description, args.env, given)
+
+
+def own_class_of(description: Mapping[str, Any], args: argparse.Namespace) -> type[AnyAgent]:
+    _require_named(args, _class_flags(description, args.algo, to_train=False))
+    return stored_algorithm(description, args.algo, to_train=False)
+
+
+def flags_for_own_code(
+    description: Mapping[str, Any],
+    algo: str | None = None,
+    env: str | None = None,
+    env_values: Mapping[str, Any] | None = None,
+    *,
+    to_train: bool,
+) -> list[str]:
+    """What a command on this stored agent lacks, beside what was given. Nothing is imported."""
+    flags = _class_flags(description, algo, to_train=to_train)
     try:
-        return stored_env(description, args.env, env_args(args))
-    except EnvNeeded as error:
-        flags = ([] if args.env else ["--env", error.env_id]) + env_arg_flags(error.env_args)
-        raise UsageError(
-            "a stored environment that runs code must be named again; if you trust it, run: "
-            + shlex.join(["rl", *args.argv, *flags])
-        ) from None
+        stored_env(description, env, env_values)
+    except EnvNeeded as needed:
+        flags += ([] if env else ["--env", needed.env_id]) + env_arg_flags(needed.env_args)
+    return flags
+
+
+def _class_flags(description: Mapping[str, Any], algo: str | None, *, to_train: bool) -> list[str]:
+    try:
+        if algo is None:
+            stored_algorithm(description, None, to_train=to_train)
+    except ClassNeeded as needed:
+        return ["--algo", needed.class_path]
+    return []
+
+
+def _require_named(args: argparse.Namespace, flags: Sequence[str]) -> None:
+    end = args.argv.index("--") if "--" in args.argv else len(args.argv)
+    command = command_line(["rl", *args.argv[:end], *flags, *args.argv[end:]])
+    require(
+        not flags,
+        f"code that a run names, and what could not be stored, must be given again; if you trust it, run: {command}",
+    )
+
+
+def setting_kinds(settings: type[Settings], leave_out: Iterable[str] = ()) -> dict[str, Any]:
+    hints = get_type_hints(settings)
+    return {field.name: hints[field.name] for field in dataclasses.fields(settings) if field.name not in leave_out}
 
 
 def flag(name: str) -> str:
@@ -95,11 +143,15 @@ def setting_name(key: str, known: Iterable[str]) -> str:
     return next((field for field in known if field.rstrip("_") == name.rstrip("_")), name)
 
 
-def read_setting_flags(
-    words: Sequence[str], groups: Sequence[Mapping[str, dataclasses.Field[Any]]], owner: str
-) -> list[dict[str, str]]:
-    """Sort `--name VALUE...`, `--name=VALUE`, `--name` and `--no-name` into the groups that have those names."""
-    homes = {name: index for index, names in enumerate(groups) for name in names}
+def read_setting_flags(words: Sequence[str], groups: Sequence[Mapping[str, Any]], owner: str) -> list[dict[str, str]]:
+    """Sort `--name VALUE...`, `--name=VALUE`, `--name` and `--no-name` into the groups that have those names.
+
+    Each group maps names to their types.
+    """
+    names = [flag(name) for group in groups for name in group] + [*_OWN_FLAGS, "--help"]
+    for name in names:
+        require(names.count(name) == 1, f"{name} is both a setting of {owner} and the command's: rename the setting")
+    homes = {name: index for index, group in enumerate(groups) for name in group}
     given: list[list[str]] = []
     for word in words:
         require(given or word.startswith("--"), f"unexpected argument {word!r}: see rl train --help")
@@ -111,7 +163,7 @@ def read_setting_flags(
             name in homes,
             f"{owner} has no setting --{key}: {suggest(flag(our_name(name, homes)), [*map(flag, homes), *_OWN_FLAGS])}",
         )
-        kind = groups[homes[name]][name].type
+        kind = groups[homes[name]][name]
         require(values or bool in (kind, *get_args(kind)), f"{flag(name)} needs a value: see rl train {owner} --help")
         found[homes[name]][name] = " ".join(values) if values else str(not key.startswith("no-"))
     return found
@@ -119,7 +171,9 @@ def read_setting_flags(
 
 def settings_help(title: str, settings: Settings, names: Iterable[str] | None = None) -> str:
     docs, values = field_docs(type(settings)), settings.to_dict()
-    lines = [f"  {flag(name)} {_as_text(values[name])}\n      {docs[name]}" for name in names or values]
+    lines = [
+        f"  {flag(name)} {_as_text(values[name])}\n      {docs.get(name, '')}".rstrip() for name in names or values
+    ]
     return "\n".join([f"\n{title}:", *lines])
 
 
@@ -131,7 +185,9 @@ def _read_value(text: str) -> Any:
 
 
 def _as_text(value: Any) -> str:
-    return " ".join(map(str, value)) or "''" if isinstance(value, list) else str(value).lower()
+    if isinstance(value, list):
+        return " ".join(map(str, value)) or command_line([""])
+    return value if isinstance(value, str) else str(value).lower()
 
 
 _OWN_FLAGS = "--steps", "--seed", "--seeds", "--out", "--config", "--device", "--threads", "--env-arg"

@@ -1,6 +1,7 @@
 """`rl host` and `rl calibrate`, for games played through the screen."""
 
 import argparse
+import contextlib
 from pathlib import Path
 from typing import Any
 
@@ -29,7 +30,8 @@ def host(args: argparse.Namespace) -> None:
     from rl.envs.screen.host import serve
     from rl.envs.screen.tokens import DEFAULT_PORT
 
-    serve(args.profile, address=args.address, port=DEFAULT_PORT if args.port is None else args.port)
+    with contextlib.redirect_stdout(args.results):
+        serve(args.profile, address=args.address, port=DEFAULT_PORT if args.port is None else args.port)
 
 
 def calibrate(args: argparse.Namespace) -> None:
@@ -37,7 +39,7 @@ def calibrate(args: argparse.Namespace) -> None:
 
     for name, reading in calibration.calibrate(args.profile, args.out, source=args.source).items():
         if isinstance(reading, bool):
-            print(f"{name}: {'found' if reading else 'not found'}")
+            print(f"{name}: {'found' if reading else 'not found'}", file=args.results)
         else:
-            print(f"{name}: {reading:.1%}")
-    print(args.out)
+            print(f"{name}: {reading:.1%}", file=args.results)
+    print(args.out, file=args.results)

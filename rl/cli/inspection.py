@@ -3,15 +3,14 @@
 import argparse
 import contextlib
 import json
-import statistics
-from collections.abc import Callable, Iterator, Mapping
-from numbers import Real
+import sys
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any, get_args, get_origin
 
-import numpy as np
-
-from rl.cli import arguments
+from rl.cli import arguments, running
+from rl.cli.summary import summary
+from rl.common.limits import require_sizes
 from rl.common.settings import field_docs
 from rl.common.validation import require
 from rl.envs.check import check_env
@@ -21,8 +20,9 @@ from rl.envs.vector import VecEnv
 from rl.eval import export_policy, plot_runs, rl_evaluate, rl_record
 from rl.nn.policies import Policy
 from rl.run.checkpoint_format import find_checkpoint
-from rl.run.checkpoints import load_policy, restore_policy
+from rl.run.checkpoints import restore_policy
 from rl.run.config_file import read_config
+from rl.run.description import stored_config
 from rl.run.tuning import tune_process
 
 DIR_HELP = "a run's folder (its latest checkpoint), or a checkpoint such as DIR/best"
@@ -39,6 +39,7 @@ def add_commands(commands: Any) -> None:
     parser = commands.add_parser("export", help="write the policy for torch.export or ONNX")
     parser.add_argument("dir", type=Path, metavar="DIR", help=DIR_HELP)
     parser.add_argument("file", type=Path, metavar="FILE", help=".pt2 or .onnx")
+    arguments.add_own_class(parser)
     parser.set_defaults(run=export)
 
     parser = commands.add_parser("plot", help="draw learning curves")
@@ -70,7 +71,7 @@ def evaluate(args: argparse.Namespace) -> None:
             env, policy, args.episodes, save_info=save_info, seed=args.seed, deterministic=args.deterministic
         )
     assert result is not None
-    print(json.dumps(result) if args.json else summary(result, env))
+    print(json.dumps(result) if args.json else summary(result, env), file=args.results)
 
 
 def record(args: argparse.Namespace) -> None:
@@ -80,17 +81,18 @@ def record(args: argparse.Namespace) -> None:
             env, policy, args.episodes, args.file, fps=fps, seed=args.seed, deterministic=args.deterministic
         )
     assert result is not None
-    print(f"{args.file}: {summary(result, env)}")
+    print(f"{args.file}: {summary(result, env)}", file=args.results)
 
 
 def export(args: argparse.Namespace) -> None:
-    export_policy(load_policy(args.dir), args.file)
-    print(args.file)
+    checkpoint = find_checkpoint(args.dir, only="policy")
+    export_policy(restore_policy(checkpoint, "cpu", arguments.own_class_of(checkpoint.manifest, args)), args.file)
+    print(args.file, file=args.results)
 
 
 def plot(args: argparse.Namespace) -> None:
     plot_runs(args.dirs, args.out, x=args.x, metric=args.metric, window=args.window, title=args.title)
-    print(args.out)
+    print(args.out, file=args.results)
 
 
 def check(args: argparse.Namespace) -> int:
@@ -100,27 +102,11 @@ def check(args: argparse.Namespace) -> int:
     recipe = arguments.recipe_of(args, read_config(args.config, None).env | flags)
     findings = check_env(recipe, steps=args.steps, buffer_size=args.buffer_size, seed=args.seed)
     for finding in findings:
-        print(f"{finding.level}: {finding.message}")
+        print(f"{finding.level}: {finding.message}", file=args.results)
     levels = {finding.level for finding in findings}
     if levels <= {"note"}:
-        print("no problems found")
+        print("no problems found", file=args.results)
     return int("error" in levels)
-
-
-def summary(result: Mapping[str, Any], env: VecEnv) -> str:
-    rewards = result["episode_rewards"]
-    parts = [
-        f"mean return {result['mean_reward']:.2f} +/- {statistics.pstdev(rewards):.2f} "
-        f"over {len(rewards)} episode{'s' * (len(rewards) > 1)}",
-        f"mean length {result['mean_length']:.1f}",
-    ]
-    if "success_rate" in result:
-        parts.append(f"success rate {result['success_rate']:.0%}")
-    for key in env.metadata.get("info_keys", ()):
-        values = [infos[-1].get(key) for infos in result.get("info", ())]
-        if numbers := [float(value) for value in values if isinstance(value, Real | np.bool_)]:
-            parts.append(f"{key} {statistics.fmean(numbers):.4g}")
-    return ", ".join(parts)
 
 
 def _add_playing(commands: Any, name: str, text: str, run: Callable[..., None], episodes: int) -> Any:
@@ -135,6 +121,7 @@ def _add_playing(commands: Any, name: str, text: str, run: Callable[..., None], 
         help="take the likeliest action, not a sample",
     )
     parser.add_argument("--device", default="cpu", help="cpu (the default), cuda, mps or auto")
+    arguments.add_own_class(parser)
     arguments.add_stored_env(parser)
     parser.set_defaults(run=run)
     return parser
@@ -152,8 +139,16 @@ def _add_preprocessing(parser: arguments.Parser) -> None:
 @contextlib.contextmanager
 def _stored(args: argparse.Namespace) -> Iterator[tuple[VecEnv, Policy]]:
     require(args.dir.exists(), f"{args.dir} doesn't exist: give {DIR_HELP}")
+    require_sizes(vars(args))
     tune_process(1)
     checkpoint = find_checkpoint(args.dir, only="policy")
-    policy = restore_policy(checkpoint, args.device)
-    with contextlib.closing(ensure_vec_env(arguments.env_of(checkpoint.manifest, args))) as env:
+    algo, source = arguments.own_code_of(checkpoint.manifest, args, to_train=False)
+    with contextlib.closing(ensure_vec_env(source)) as env:
+        config = stored_config(checkpoint.manifest, algo, to_train=False)
+        device, choice = running.device_of(
+            args.device, config, lambda: (env.single_observation_space, env.traits.device)
+        )
+        policy = restore_policy(checkpoint, device, algo)
+        if choice:
+            print(choice, file=sys.stderr)
         yield env, policy

@@ -1,35 +1,44 @@
 """Picks the subcommand, and turns errors and warnings into single lines."""
 
+import argparse
 import os
+import re
 import sys
 import warnings
 from collections.abc import Sequence
 from typing import Any
 
+import torch
 from tqdm import tqdm
 
 from rl import __version__
-from rl.cli import games, inspection, training
+from rl.cli import games, inspection, resuming, training
 from rl.cli.arguments import Parser
+from rl.cli.output import results_stream
 from rl.errors import DivergenceError, EnvError, UsageError
+from rl.run.launch import stop_with_parent
+from rl.run.loop import exited
 
 INTERRUPTED = 130
+OUT_OF_MEMORY = re.compile("can't allocate memory|not enough memory|out of memory|size calculation overflowed")
 
 
 def make_parser() -> Parser:
     parser = Parser(prog="rl", description="Reinforcement learning in pure PyTorch.")
     parser.add_argument("--version", action="version", version=f"plain-rl {__version__}")
     commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
-    for module in training, inspection, games:
+    for module in training, resuming, inspection, games:
         module.add_commands(commands)
     return parser
 
 
 def main(argv: Sequence[str] | None = None) -> int:
     """Run the command. The status is 0, 2 for a user's mistake, or 1 for a failure on the way."""
+    is_program = argv is None
     argv = list(sys.argv[1:] if argv is None else argv)
     if os.getcwd() not in sys.path:
         sys.path.append(os.getcwd())  # for module:factory; last, so that no file here hides an installed one
+    stop_with_parent()
     with warnings.catch_warnings():
         warnings.showwarning = _show_warning
         try:
@@ -37,13 +46,28 @@ def main(argv: Sequence[str] | None = None) -> int:
             if rest and args.run is not training.train:
                 raise UsageError(f"unrecognized arguments: {' '.join(rest)}: see rl {argv[0]} --help")
             args.argv, args.rest = argv, rest
-            return int(args.run(args) or 0)
+            with results_stream(for_good=is_program) as args.results:
+                return _run(args)
         except UsageError as error:
             return _fail(error, 2)
         except (EnvError, DivergenceError, OSError) as error:
             return _fail(error, 1)
         except KeyboardInterrupt:
             return INTERRUPTED
+
+
+def _run(args: argparse.Namespace) -> int:
+    try:
+        return int(args.run(args) or 0)
+    except SystemExit as stop:
+        raise exited(stop) from stop
+    except (MemoryError, RuntimeError) as error:
+        if not (isinstance(error, MemoryError | torch.OutOfMemoryError) or OUT_OF_MEMORY.search(str(error))):
+            raise
+        raise UsageError(
+            "out of memory: lower a size, such as hidden, batch_size, num_envs, rollout_length or buffer_size "
+            f"({str(error)[-200:] or type(error).__name__})"
+        ) from error
 
 
 def _fail(error: Exception, status: int) -> int:

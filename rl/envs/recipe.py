@@ -12,9 +12,11 @@ import numpy as np
 from gymnasium import wrappers
 from gymnasium.envs.registration import EnvSpec, find_highest_version, load_env_creator, parse_env_id
 
+from rl.common.limits import require_sizes
+from rl.common.machine import require_memory
 from rl.common.settings import Count, Settings
 from rl.common.validation import accepts, import_extra, require, suggest
-from rl.envs.legacy import as_gymnasium
+from rl.envs.legacy import as_gymnasium, is_vector
 from rl.envs.wrappers import AtariLives, EpisodeInfo
 from rl.errors import UsageError
 
@@ -29,6 +31,7 @@ PROVIDERS = (
     ("ScreenGame", "rl.envs.screen", "screen"),
     ("Torcs", "rl.envs.torcs", ""),
 )
+STACK_COPIES = 6  # the wrapper's own, its space's bounds, and the observations in flight
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -55,7 +58,14 @@ class EnvRecipe(Settings):
     """Observe this many of the latest observations."""
 
     def __call__(self) -> gym.Env[Any, Any]:
+        require_sizes(vars(self))
         env, atari = self._make_bare()
+        if is_vector(env):
+            fields = [item for item in dataclasses.fields(EnvRecipe) if item.name not in ("id", "args")]
+            if given := [item.name for item in fields if vars(self)[item.name]]:
+                env.close()
+                raise UsageError(f"{given[0]} is for single environments, and {self.id} makes many: do it in a factory")
+            return env
         try:
             return self._wrap(env, atari)
         except (AssertionError, TypeError, ValueError) as error:
@@ -76,9 +86,12 @@ class EnvRecipe(Settings):
     def _make_bare(self) -> tuple[gym.Env[Any, Any], bool]:
         """The environment, and whether it is to get the Atari recipe."""
         module_name, _, name = self.id.rpartition(":")
-        factory = getattr(_import_user_module(module_name), name, None) if module_name else None
+        factory = getattr(import_user_module(module_name), name, None) if module_name else None
         if callable(factory) and (name not in gym.registry or not inspect.isclass(factory)):
-            env = as_gymnasium(factory(**self._arguments_for(factory, {})))
+            made = factory(**self._arguments_for(factory, {}))
+            if is_vector(made):
+                return made, False
+            env = as_gymnasium(made)
             return env, bool(self.atari) and self._is_atari(env.spec)  # a factory does its own preprocessing
         spec = _find_spec(name)
         atari = self._is_atari(spec)
@@ -133,6 +146,7 @@ class EnvRecipe(Settings):
         if self.resize or self.grayscale:
             env = self._wrap_frames(env)
         if (stack_size := self.frame_stack or (4 if atari else 1)) > 1:
+            require_memory(STACK_COPIES * stack_size * _frame_bytes(env), "a stack of frames", "lower frame_stack")
             env = wrappers.FrameStackObservation(env, stack_size)
         return env
 
@@ -149,7 +163,12 @@ class EnvRecipe(Settings):
         return wrappers.GrayscaleObservation(env) if self.grayscale else env
 
 
-def _import_user_module(name: str) -> Any:
+def _frame_bytes(env: gym.Env[Any, Any]) -> int:
+    space = env.observation_space
+    return space.low.nbytes if isinstance(space, gym.spaces.Box) else 0
+
+
+def import_user_module(name: str) -> Any:
     try:
         return importlib.import_module(name)
     except (ModuleNotFoundError, TypeError) as error:

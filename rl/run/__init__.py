@@ -1,7 +1,7 @@
 """The parts of `rl.train`, for a loop of your own."""
 
 from rl.run.background import BackgroundLearner
-from rl.run.checkpoints import Checkpointer
+from rl.run.checkpointer import Checkpointer
 from rl.run.evaluator import Evaluator
 from rl.run.logs import Logger
 from rl.run.progress import ProgressBar

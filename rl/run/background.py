@@ -14,11 +14,21 @@ from rl.algos.off_policy import OffPolicyAgent
 from rl.common.settings import Count, checked
 from rl.common.validation import require
 from rl.nn.actor_critic import ActorCritic
+from rl.nn.policies import Policy
 from rl.run.algorithms import AnyAgent
 
 COLLECT_SECONDS = 0.25
 IDLE_SECONDS = 0.002
 MOST_STEPS_OWED = 1000.0  # a learner that fell behind makes up for no more than this
+
+
+def require_background_works(agent: AnyAgent) -> None:
+    require(agent.peers.size == 1, "ranks must update together: turn off background")
+    require(agent.device.type != "mps", "two threads on MPS can crash torch: turn off background, or use the CPU")
+
+
+def _tensors_of(policy: Policy) -> dict[str, Tensor]:
+    return dict([*policy.named_parameters(), *policy.named_buffers()])
 
 
 class BackgroundLearner:
@@ -31,18 +41,17 @@ class BackgroundLearner:
     """
 
     def __init__(self, agent: AnyAgent, *, max_lag: int = 1) -> None:
-        require(agent.peers.size == 1, "ranks must update together, so they can't learn in the background")
+        require_background_works(agent)
         require(agent.acting_policy is agent.policy, "this agent already has a background learner")
         self._agent, self._max_lag = agent, checked("max_lag", max_lag, Count)
         self._is_off_policy = isinstance(agent, OffPolicyAgent)
         acting = agent.acting_policy = copy.deepcopy(agent.policy)
         if isinstance(acting, ActorCritic):
             acting.scores_while_acting = True  # the weights may change before the rollout ends
-        self._acting_tensors = [*acting.parameters(), *acting.buffers()]
-        self._trained_tensors = [*agent.policy.parameters(), *agent.policy.buffers()]
+        self._acting_tensors = _tensors_of(acting)
         # The threads talk through these deques, whose appends and pops need no lock.
         self._inbox: deque[tuple[int, bool, Any]] = deque(maxlen=None if self._is_off_policy else 1)
-        self._weights: deque[tuple[int, list[Tensor]]] = deque(maxlen=1)
+        self._weights: deque[tuple[int, dict[str, Tensor]]] = deque(maxlen=1)
         self._metrics: deque[dict[str, float]] = deque(maxlen=1000)
         self._updates = self._acting_version = self._sent = self._taken = 0
         self._owed = 0.0
@@ -118,8 +127,8 @@ class BackgroundLearner:
     def _take_new_weights(self) -> None:
         if self._weights:
             self._acting_version, weights = self._weights.pop()
-            for tensor, new in zip(self._acting_tensors, weights, strict=True):
-                tensor.data = new
+            for name, new in weights.items():
+                self._acting_tensors[name].data = new
 
     def _learn(self) -> None:
         try:
@@ -131,10 +140,20 @@ class BackgroundLearner:
                 if metrics is None:
                     time.sleep(IDLE_SECONDS)
                     continue
-                self._weights.append((self._updates, [tensor.detach().clone() for tensor in self._trained_tensors]))
+                self._weights.append((self._updates, self._copy_weights()))
                 self._metrics.append(metrics)
         except BaseException as error:
             self._error = error
+
+    def _copy_weights(self) -> dict[str, Tensor]:
+        weights = _tensors_of(self._agent.policy)
+        changed = sorted(weights.keys() ^ self._acting_tensors.keys())
+        require(
+            not changed,
+            f"the policy gained or lost {', '.join(changed)}, which the actor's copy can't follow: "
+            "close the background learner before such a change, and start another after it",
+        )
+        return {name: tensor.detach().clone() for name, tensor in weights.items()}
 
     def _on_policy_update(self) -> dict[str, float] | None:
         if not self._inbox:

@@ -1,5 +1,7 @@
 """A checkpoint on disk: a JSON manifest, and the safetensors files that it lists with their checksums."""
 
+import contextlib
+import functools
 import json
 import re
 import shutil
@@ -13,12 +15,12 @@ from typing import Any
 import torch
 
 from rl.errors import CheckpointError, UsageError
-from rl.files.atomic import sync, write_json
+from rl.files.atomic import retry_while_held, sync, write_json
 from rl.files.text import PathLike, read_text
 from rl.nn.peers import Peers
 from rl.run.tensor_file import checksum, read_state, write_state
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 MANIFEST = "checkpoint.json"
 CHECKPOINTS = "checkpoints"
 TENSOR_FILE = re.compile(r"(?:policy|state\d+)\.(\d+)\.safetensors")
@@ -67,8 +69,21 @@ def open_checkpoint(folder: Path, only: str | None = None) -> Checkpoint:
 
 def numbered_checkpoints(folder: Path) -> list[Path]:
     """The checkpoints that a `Checkpointer` keeps in `folder`, oldest first."""
-    found = [path for path in folder.glob("*") if path.name.isdecimal() and path.is_dir()]
+    found = [path for path in folder.glob("*") if path.name.isdecimal() and _own_files(path)]
     return sorted(found, key=lambda path: int(path.name))
+
+
+def delete_checkpoint(folder: Path) -> None:
+    """Delete only the files that we wrote. One that a reader holds on Windows is left for the next time."""
+    with contextlib.suppress(OSError):
+        for file in _own_files(folder):
+            file.unlink()
+        folder.rmdir()
+
+
+def _own_files(folder: Path) -> list[Path]:
+    """The manifest comes first, so that a half-deleted checkpoint is never taken for a whole one."""
+    return [*folder.glob(MANIFEST), *(file for file in folder.glob("*") if TENSOR_FILE.fullmatch(file.name))]
 
 
 def find_checkpoint(path: PathLike, only: str | None = None) -> Checkpoint:
@@ -106,7 +121,7 @@ def write_checkpoint(path: PathLike, description: Mapping[str, Any], policy: Any
     try:
         if peers.rank == 0:
             shutil.rmtree(partial, ignore_errors=True)
-            partial.mkdir(parents=True)
+            partial.mkdir(parents=True, exist_ok=True)
         peers.barrier()
         for part, content in own.items():
             write_state(content, partial / names[part])
@@ -125,14 +140,15 @@ def write_checkpoint(path: PathLike, description: Mapping[str, Any], policy: Any
 def _move_into_place(partial: Path, target: Path, names: list[str], old_files: list[Path]) -> None:
     if not target.exists():
         sync(partial)
-        partial.rename(target)
+        retry_while_held(lambda: partial.rename(target))
         sync(target.parent)
         return
     for name in names:
-        (partial / name).replace(target / name)
+        retry_while_held(functools.partial((partial / name).replace, target / name))
     sync(target)
     for file in old_files:
-        file.unlink()
+        with contextlib.suppress(PermissionError):  # a reader holds it on Windows, so the next save deletes it
+            file.unlink()
 
 
 def _manifest_checksum(manifest: Mapping[str, Any]) -> int:

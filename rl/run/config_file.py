@@ -8,7 +8,7 @@ from rl.common.validation import require, suggest
 from rl.envs.recipe import EnvRecipe
 from rl.errors import UsageError
 from rl.files.text import PathLike, read_toml
-from rl.run.train import TrainConfig
+from rl.run.train_config import TrainConfig
 
 RUN_KEYS = {"steps": Count, "seed": Natural, "device": str}
 

@@ -2,10 +2,10 @@
 
 import dataclasses
 import inspect
-import json
 import platform
-import shlex
+import sys
 from collections.abc import Mapping
+from pathlib import Path
 from typing import Any
 
 import gymnasium
@@ -20,18 +20,27 @@ from rl.envs.ensure import EnvLike
 from rl.envs.recipe import EnvRecipe
 from rl.errors import UsageError
 from rl.nn.architecture import Networks
-from rl.run.algorithms import ALGORITHMS, AnyAgent
+from rl.run.algorithms import ALGORITHMS, AnyAgent, algorithm
+from rl.run.env_arguments import from_json, is_unsaved, to_json
 
 # Their arguments name programs to start and hosts to send keys to.
 REACH_OUTSIDE = "Torcs", "ScreenGame"
 
 
 class EnvNeeded(UsageError):
-    """The stored environment is not made unless the user gives its `env_id` and these `env_args` again."""
+    """The environment is not made unless the user gives its `env_id` and these `env_args` (as stored) again."""
 
     def __init__(self, message: str, env_id: str, env_args: Mapping[str, Any]) -> None:
         super().__init__(message)
         self.env_id, self.env_args = env_id, env_args
+
+
+class ClassNeeded(UsageError):
+    """The agent is of the user's own class, which was at `class_path`."""
+
+    def __init__(self, message: str, class_path: str) -> None:
+        super().__init__(message)
+        self.class_path = class_path
 
 
 def describe(agent: AnyAgent) -> dict[str, Any]:
@@ -39,9 +48,11 @@ def describe(agent: AnyAgent) -> dict[str, Any]:
     return {
         "algo": agent.name,
         "custom_class": None if is_built_in else type(agent).__qualname__,
+        "class_path": None if is_built_in else _path_of(type(agent)),
         "custom_policy": _policy_maker(type(agent)) is not _policy_maker(ALGORITHMS.get(agent.name)),
         "custom_networks": [name for name, part in vars(agent.networks).items() if part is not None],
         "env": _describe_env(agent.env.source),
+        "env_changes": agent.env_changes,
         "num_envs": agent.env.num_envs,
         "observation_space": space_to_json(agent.policy.observation_space),
         "action_space": space_to_json(agent.policy.action_space),
@@ -70,24 +81,31 @@ def stored_env(description: Mapping[str, Any], env: EnvLike = None, args: Mappin
     recipe = EnvRecipe.from_dict(description["env"])
     if env not in (None, recipe.id):
         return dataclasses.replace(recipe, id=env, args=dict(args or {}))
-    if ":" not in recipe.id and not any(name in recipe.id for name in REACH_OUTSIDE):
-        return dataclasses.replace(recipe, args={**recipe.args, **(args or {})})
     missing = {name: value for name, value in recipe.args.items() if name not in (args or {})}
-    if env is None or missing:
-        given = f"EnvRecipe(**{description['env']!r})" if recipe.args else repr(recipe.id)
-        message = f"loading runs no code that a file names: if you trust {shlex.quote(recipe.id)}, pass env={given}"
+    is_trusted = ":" not in recipe.id and not any(name in recipe.id for name in REACH_OUTSIDE)
+    if unsaved := [name for name, value in missing.items() if is_unsaved(value)]:
+        message = f"{' and '.join(unsaved)} of {recipe.id} could not be stored: give the environment again, as env="
+        raise EnvNeeded(message, recipe.id, {name: missing[name] for name in unsaved} if is_trusted else missing)
+    values = {name: from_json(missing[name]) if name in missing else None for name in recipe.args} | dict(args or {})
+    recipe = dataclasses.replace(recipe, args=values)
+    if not is_trusted and (env is None or missing):
+        given = f"EnvRecipe(**{recipe.to_dict()!r})" if recipe.args else repr(recipe.id)
+        message = f"loading runs no code that a file names: if you trust {recipe.id!r}, pass env={given}"
         raise EnvNeeded(message, recipe.id, missing)
-    return dataclasses.replace(recipe, args=dict(args or {}))
+    return recipe
 
 
-def stored_algorithm(description: Mapping[str, Any], algo: type[AnyAgent] | None, *, to_train: bool) -> type[AnyAgent]:
+def stored_algorithm(
+    description: Mapping[str, Any], algo: type[AnyAgent] | str | None, *, to_train: bool
+) -> type[AnyAgent]:
     if algo is not None:
+        algo = algorithm(algo)
         require(algo.name == description["algo"], f"this agent is a {description['algo']}, not a {algo.name}")
         return algo
-    require(
-        description["algo"] in ALGORITHMS and not description["custom_class" if to_train else "custom_policy"],
-        f"this agent is of your own class {description['custom_class']}: load it in Python, with that class as algo=",
-    )
+    if description["algo"] not in ALGORITHMS or description["custom_class" if to_train else "custom_policy"]:
+        name = description["custom_class"]
+        message = f"this agent is of your own class {name}, and code is not stored: give that class as algo="
+        raise ClassNeeded(message, description.get("class_path") or f"MODULE:{str(name).rpartition('.')[2]}")
     return ALGORITHMS[description["algo"]]
 
 
@@ -106,7 +124,7 @@ def stored_config(description: Mapping[str, Any], algo: type[AnyAgent], *, to_tr
 
 def stored_networks(description: Mapping[str, Any], networks: Networks | None) -> Networks:
     networks = networks or Networks()
-    missing = [name for name in description["custom_networks"] if getattr(networks, name, None) is None]
+    missing = [name for name in description["custom_networks"] if vars(networks).get(name) is None]
     require(
         not missing,
         f"this agent has your own {' and '.join(missing)}, and code is not stored: load it in Python, with networks=",
@@ -118,17 +136,16 @@ def _policy_maker(algo: type[AnyAgent] | None) -> object:
     return inspect.getattr_static(algo, "make_policy", None)
 
 
+def _path_of(algo: type[AnyAgent]) -> str | None:
+    """`module:Class`, for the command that an error prints."""
+    module = algo.__module__
+    if module == "__main__":
+        script = vars(sys.modules[module])
+        module = script["__spec__"].name if script.get("__spec__") else Path(script.get("__file__", "")).stem
+    return f"{module}:{algo.__qualname__}" if module and "<locals>" not in algo.__qualname__ else None
+
+
 def _describe_env(source: Any) -> dict[str, Any] | None:
-    if not isinstance(source, EnvRecipe):
+    if type(source) is not EnvRecipe:  # a subclass is the user's own code
         return None
-    try:
-        described: dict[str, Any] = json.loads(json.dumps(source.to_dict(), allow_nan=False, default=_path_as_text))
-    except (TypeError, ValueError):
-        return None
-    return described
-
-
-def _path_as_text(value: Any) -> Any:
-    if not hasattr(value, "__fspath__"):
-        raise TypeError
-    return value.__fspath__()
+    return source.to_dict() | {"args": {name: to_json(value) for name, value in source.args.items()}}

@@ -1,13 +1,14 @@
 """Evaluates an agent now and then while it trains."""
 
 import contextlib
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 from rl.algos.checks import require_same_spaces
 from rl.common.settings import Count, checked
 from rl.common.validation import require
-from rl.envs.ensure import EnvLike, ensure_vec_env, is_source
+from rl.envs.ensure import EnvLike, ensure_copies
 from rl.eval.evaluate import evaluate_unless_endless
 from rl.eval.record import CANT_RENDER, rl_record
 from rl.files.text import PathLike
@@ -35,7 +36,7 @@ class Evaluator:
         self._agent, self._deterministic, self._video_folder = agent, deterministic, video_folder
         self._period: int = checked("period", period, Count)
         self._episodes: int = checked("episodes", episodes, Count)
-        self._env = ensure_vec_env(env, num_envs=min(episodes, agent.env.num_envs) if is_source(env) else None)
+        self._env = ensure_copies(env, min(episodes, agent.env.num_envs))
         self._owns_env = self._env is not env
         with contextlib.ExitStack() as on_failure:
             on_failure.callback(self.close)
@@ -43,6 +44,7 @@ class Evaluator:
             require(video_folder is None or self._env.render_mode, CANT_RENDER)
             on_failure.pop_all()
         self.evaluated_steps = agent.steps
+        self._between_steps: Callable[[], None] | None = None
 
     @property
     def is_due(self) -> bool:
@@ -57,7 +59,9 @@ class Evaluator:
         policy, self.evaluated_steps = self._agent.policy, self._agent.steps
         options: dict[str, Any] = {"seed": EVALUATION_SEED, "deterministic": self._deterministic}
         with self._agent.data.collector.stopwatch.measure("logging"):
-            result = evaluate_unless_endless(self._env, policy, self._episodes, **options)
+            result = evaluate_unless_endless(
+                self._env, policy, self._episodes, between_steps=self._between_steps, **options
+            )
             if result is None:
                 return {}
             if self._video_folder is not None:

@@ -16,10 +16,11 @@ from rl.common.settings import Count, checked
 from rl.common.validation import import_extra
 from rl.data.episodes import Episode
 from rl.envs.monitor import EpisodeLog
+from rl.envs.recipe import EnvRecipe
 from rl.files.tables import CsvLog
 from rl.files.text import PathLike
 from rl.run.algorithms import AnyAgent
-from rl.run.run_folder import OPEN_LOGGERS, join_run
+from rl.run.run_folder import OPEN_LOGGERS, join_run, moment_of, require_in_place
 
 RECENT_EPISODES = 20
 MOST_LOGGED_ACTIONS = 32
@@ -45,10 +46,11 @@ class Logger:
         self._agent, self._period = agent, checked("period", period, Count)
         info_keys = [info_keys] if isinstance(info_keys, str) else info_keys
         self._info_keys = list(dict.fromkeys([*agent.env.metadata.get("info_keys", ()), *info_keys]))
-        self._recent: deque[Episode] = deque(maxlen=RECENT_EPISODES)
+        self._recent: deque[dict[str, float]] = deque(maxlen=RECENT_EPISODES)
+        self._env_changes = agent.env_changes
         self._sums: defaultdict[str, float] = defaultdict(float)
         self._counts: Counter[str] = Counter()
-        self._written_steps = self._unsaturated_steps = agent.steps
+        self._written_steps = self._unsaturated_steps = self._timed_steps = agent.steps
         self._written_time = time.perf_counter()
         self._earlier_seconds = sum(self._seconds.values()) - self._written_time
         self._warned = False
@@ -58,7 +60,7 @@ class Logger:
         self.latest: dict[str, float] = {}
         """The last row."""
         if out is not None and agent.peers.rank == 0:
-            self._open(Path(out), tensorboard)
+            self._open(Path(out).absolute(), tensorboard)
 
     @property
     def is_due(self) -> bool:
@@ -70,8 +72,11 @@ class Logger:
         started, seconds = time.perf_counter(), self._seconds
         # Every other phase times itself, so a user's own loop needs no stopwatch.
         seconds["updating"] += self._earlier_seconds + started - sum(seconds.values())
+        if self._env_changes != self._agent.env_changes:
+            self._env_changes = self._agent.env_changes
+            self._recent.clear()
         for episode in self._agent.episodes:
-            self._recent.append(episode)
+            self._recent.append(self._figures_of(episode))
             if self._episodes:
                 self._episodes.write(episode.reward, episode.length, episode.info)
         for name, value in metrics.items():
@@ -86,13 +91,15 @@ class Logger:
             return
         row = {"steps": steps, "seconds": round(self._earlier_seconds + now, 3), **self._episode_means()}
         row |= {name: total / self._counts[name] for name, total in self._sums.items()} | extra
-        row["steps_per_second"] = (steps - self._written_steps) / (now - self._written_time)
+        row["steps_per_second"] = (steps - self._timed_steps) / (now - self._written_time)
         row |= {f"time_{phase}": share for phase, share in time_shares(self._agent).items()} | self._action_shares()
         self._sums.clear()
         self._counts.clear()
-        self.latest, self._written_steps, self._written_time = row, steps, now
+        self.latest, self._written_time = row, now
+        self._written_steps = self._timed_steps = steps
         self._watch_saturation(row)
         if self._metrics:
+            require_in_place(self._folder)
             self._metrics.append(
                 {name: value if type(value) is int else float(f"{value:.7g}") for name, value in row.items()}
             )
@@ -115,7 +122,7 @@ class Logger:
             for log in filter(None, [self._episodes, self._metrics, self._board]):
                 stack.callback(log.close)
             stack.callback(OPEN_LOGGERS.get(self._agent, weakref.WeakSet()).discard, self)
-            self.flush()
+            self._update_bookmark()
         self._episodes = self._metrics = self._board = None
 
     @property
@@ -125,34 +132,64 @@ class Logger:
 
     def _open(self, folder: Path, tensorboard: bool) -> None:
         agent = self._agent
+        self._folder = folder
         self._bookmark = bookmark = join_run(folder, agent)
+        if bookmark.get("figures", {}).get("at") == moment_of(agent):
+            self._take_figures(bookmark["figures"])
         if tensorboard:
             import_extra("tensorboard", "tensorboard")
             from torch.utils.tensorboard import SummaryWriter
 
-            self._board = SummaryWriter(str(folder / "tensorboard"), purge_step=agent.steps + 1)
+            self._board = SummaryWriter(str(folder / "tensorboard"), purge_step=self._written_steps + 1)
         self._episodes = EpisodeLog(
             folder / "monitor.csv",
-            env_id=getattr(agent.env.source, "id", None),
+            env_id=agent.env.source.id if isinstance(agent.env.source, EnvRecipe) else None,
             info_keys=self._info_keys,
             keep=bookmark["episode_rows"],
         )
         self._metrics = CsvLog(folder / "metrics.csv", columns=["steps", "seconds"], keep=bookmark["metric_rows"])
         OPEN_LOGGERS.setdefault(agent, weakref.WeakSet()).add(self)
 
+    def _update_bookmark(self) -> None:
+        """Note all that the coming rows depend on, so that a resume writes the same ones."""
+        if self._metrics:
+            self.flush()
+            self._bookmark["figures"] = {
+                "at": moment_of(self._agent),
+                "written_steps": self._written_steps,
+                "recent": list(self._recent),
+                # As text, because JSON has no infinity.
+                "sums": {name: [repr(total), self._counts[name]] for name, total in self._sums.items()},
+                "actions": [[int(action), int(count)] for action, count in self._action_counts.items()],
+            }
+
+    def _take_figures(self, figures: Mapping[str, Any]) -> None:
+        self._written_steps = figures["written_steps"]
+        self._recent.extend(figures["recent"])
+        for name, (total, count) in figures["sums"].items():
+            self._sums[name], self._counts[name] = float(total), count
+        self._action_counts.clear()
+        self._action_counts.update(dict(figures["actions"]))
+
+    @property
+    def _action_counts(self) -> dict[int, int]:
+        return self._agent.data.collector.action_counts
+
+    def _figures_of(self, episode: Episode) -> dict[str, float]:
+        values = {"episode_reward": episode.reward, "episode_length": episode.length}
+        values |= {f"info_{key}": episode.info.get(key, math.nan) for key in self._info_keys}
+        values["success_rate"] = episode.info.get("is_success", math.nan)
+        return {name: number for name, value in values.items() if math.isfinite(number := _as_number(value))}
+
     def _episode_means(self) -> dict[str, float]:
-        columns: dict[str, list[Any]] = {
-            "episode_reward": [episode.reward for episode in self._recent],
-            "episode_length": [episode.length for episode in self._recent],
-            **{f"info_{key}": [episode.info.get(key) for episode in self._recent] for key in self._info_keys},
-        }
-        if any("is_success" in episode.info for episode in self._recent):
-            columns["success_rate"] = [episode.info.get("is_success", 0) for episode in self._recent]
-        numbers = {name: [n for n in map(_as_number, values) if math.isfinite(n)] for name, values in columns.items()}
-        return {name: sum(values) / len(values) for name, values in numbers.items() if values}
+        names = "episode_reward", "episode_length", *(f"info_{key}" for key in self._info_keys)
+        columns = {name: [figures[name] for figures in self._recent if name in figures] for name in names}
+        if any("success_rate" in figures for figures in self._recent):
+            columns["success_rate"] = [figures.get("success_rate", 0.0) for figures in self._recent]
+        return {name: sum(values) / len(values) for name, values in columns.items() if values}
 
     def _action_shares(self) -> dict[str, float]:
-        space, counts = self._agent.env.single_action_space, self._agent.data.collector.action_counts
+        space, counts = self._agent.env.single_action_space, self._action_counts
         total, shares = sum(counts.values()), {}
         if total and isinstance(space, spaces.Discrete) and space.n <= MOST_LOGGED_ACTIONS:
             shares = {

@@ -2,12 +2,13 @@
 
 import os
 import sys
+import threading
 import time
 import warnings
 from collections.abc import Mapping
 
 import torch
-from tqdm import tqdm
+from tqdm import TqdmWarning
 
 from rl.run.algorithms import AnyAgent
 from rl.run.logs import time_shares
@@ -27,10 +28,15 @@ class ProgressBar:
         print(
             f"{agent.name} on {agent.device}, {threads} thread{'s' * (threads > 1)}, seed {agent.seed}", file=sys.stderr
         )
-        interval = 0.2 if sys.stderr.isatty() else 10.0  # a log file needs fewer lines
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore", TqdmWarning)  # a notebook without ipywidgets gets a bar of text
+            from tqdm.auto import tqdm
+        is_watched = sys.stderr.isatty() or "ipykernel" in sys.modules
+        self._interval = 0.2 if is_watched else 10.0  # a log file needs fewer lines
         self._bar = tqdm(
-            total=steps, initial=min(agent.steps, steps), unit="step", mininterval=interval, smoothing=0.05
+            total=steps, initial=min(agent.steps, steps), unit="step", mininterval=self._interval, smoothing=0.05
         )
+        self._lock, self._shown_time = threading.Lock(), self._started
 
     def show(self, figures: Mapping[str, float]) -> None:
         """Move to the agent's steps. `figures` is a `Logger`'s `latest`."""
@@ -43,7 +49,20 @@ class ProgressBar:
             )
             parts = [f"{label} {figures[name]:.4g}" for name, label in SHOWN.items() if name in figures]
             self._bar.set_postfix_str(", ".join([*parts, f"ends {finish}"]), refresh=False)
-        self._bar.update(steps - self._bar.n)
+        self._move(steps)
+
+    def _move(self, steps: int) -> None:
+        with self._lock:
+            if self._bar.update(steps - self._bar.n):
+                self._shown_time = time.monotonic()
+
+    def _tick(self) -> None:
+        """For another thread: keeps the count and the clock moving while the loop is in a long phase."""
+        if time.monotonic() - self._shown_time > max(self._interval, 1.0):
+            self._move(min(self._agent.steps, self._steps))
+            if time.monotonic() - self._shown_time > self._interval:
+                self._shown_time = time.monotonic()
+                self._bar.refresh()
 
     def close(self) -> None:
         """End the bar, and print where the time went."""

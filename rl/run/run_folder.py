@@ -1,22 +1,25 @@
 """A run's folder: who may write to it, and the `run.json` that describes it."""
 
 import contextlib
+import functools
 import secrets
-import shutil
 import sys
+import warnings
 import weakref
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from pathlib import Path
-from typing import IO, Any
+from typing import IO, Any, TypeAlias
 
 from rl.common.validation import require
 from rl.errors import CheckpointError, UsageError
-from rl.files.atomic import write_json
+from rl.files.atomic import retry_while_held, write_json
 from rl.run.algorithms import AnyAgent
 from rl.run.checkpoint_format import (
     CHECKPOINTS,
     FORMAT_VERSION,
     MANIFEST,
+    Checkpoint,
+    delete_checkpoint,
     numbered_checkpoints,
     open_checkpoint,
     read_stamped_json,
@@ -29,9 +32,12 @@ NEEDED_KEYS = (
     *("id", "first_step", "steps", "train", "algo", "custom_class", "custom_networks"),
     *("env", "config", "seed", "device", "threads", "world_size"),
 )
+# What a run can be told anew. For these, run.json may be ahead of the latest checkpoint.
+CHANGEABLE_KEYS = "config", "env", "device", "threads", "custom_class", "class_path"
 
-BOOKMARKS: weakref.WeakKeyDictionary[AnyAgent, dict[str, dict[str, int]]] = weakref.WeakKeyDictionary()
-"""For each agent, the ids of the runs that it trained in, and how many rows their logs had. Saved with the agent."""
+Bookmark: TypeAlias = dict[str, Any]
+BOOKMARKS: weakref.WeakKeyDictionary[AnyAgent, dict[str, Bookmark]] = weakref.WeakKeyDictionary()
+"""For each agent, the ids of the runs that it trained in, and where their logs stood. Saved with the agent."""
 OPEN_LOGGERS: weakref.WeakKeyDictionary[AnyAgent, weakref.WeakSet[Any]] = weakref.WeakKeyDictionary()
 
 
@@ -64,6 +70,9 @@ def locked(folder: Path) -> Iterator[None]:
             _lock(file)
         except (BlockingIOError, PermissionError):
             raise UsageError(f"another process is writing {folder}: wait for it, or choose another folder") from None
+        except OSError as error:  # as on some Lustre and NFS mounts
+            message = f"{folder} can't be locked ({error.strerror}): see that no other process trains in it"
+            warnings.warn(message, stacklevel=1)
         yield
 
 
@@ -75,7 +84,10 @@ def discarded_if_it_fails_at_once(folder: Path, agent: AnyAgent) -> Iterator[Non
         yield
     except Exception:
         if agent.steps == 0:
-            shutil.rmtree(folder / CHECKPOINTS, ignore_errors=True)
+            for checkpoint in numbered_checkpoints(folder / CHECKPOINTS):
+                delete_checkpoint(checkpoint)
+            with contextlib.suppress(OSError):
+                (folder / CHECKPOINTS).rmdir()
             for name in "monitor.csv", "metrics.csv", RUN_FILE:
                 (folder / name).unlink(missing_ok=True)
         raise
@@ -87,32 +99,73 @@ def own_run(folder: Path, agent: AnyAgent) -> dict[str, Any]:
     return run if run.get("id") in BOOKMARKS.get(agent, {}) else {}
 
 
-def join_run(folder: Path, agent: AnyAgent, **plan: Any) -> dict[str, int]:
+def own_bookmark(folder: Path, agent: AnyAgent) -> Bookmark:
+    return BOOKMARKS[agent][run["id"]] if (run := own_run(folder, agent)) else {}
+
+
+def moment_of(agent: AnyAgent) -> list[int]:
+    """Tells whether a note in a bookmark is of the agent as it is now."""
+    return [agent.steps, agent.env_changes]
+
+
+def require_in_place(folder: Path, agent: AnyAgent | None = None) -> None:
+    """Before each write, or a run that was moved would go on as two halves. With `agent`, reads the run's id too."""
+    if not (own_run(folder, agent) if agent else (folder / RUN_FILE).exists()):
+        raise FileNotFoundError(
+            f"{folder} was moved or deleted during training: resume it where it is now, from its last checkpoint"
+        )
+
+
+def join_run(folder: Path, agent: AnyAgent, **plan: Any) -> Bookmark:
     """Start a run in `folder`, or go on with one that this agent trained in. Returns the agent's bookmark there.
 
     `plan` is what `rl resume` needs beside the agent: the total `steps`, and the `train` options.
     """
     bookmarks = BOOKMARKS.setdefault(agent, {})
-    run = own_run(folder, agent)
-    if is_known := bool(run):
+    if run := own_run(folder, agent):
         _set_aside_later_checkpoints(folder, agent.steps)
     else:
         require_unused(folder)
         run = {"format": "plain-rl run", "version": FORMAT_VERSION, "id": secrets.token_hex(8)}
         run |= {"first_step": agent.steps, "steps": None, "train": {}}
-    if plan or not is_known:
-        write_json(folder / RUN_FILE, run | describe(agent) | plan)
+    _update(folder, run, describe(agent) | plan)
     return bookmarks.setdefault(run["id"], new_bookmark())
 
 
-def new_bookmark() -> dict[str, int]:
+def keep_description_current(folder: Path, agent: AnyAgent) -> None:
+    require_in_place(folder, agent)
+    _update(folder, read_run(folder), describe(agent))
+
+
+def as_last_told(folder: Path, checkpoint: Checkpoint) -> dict[str, Any]:
+    """The checkpoint's manifest, with whatever the run in `folder` has been told since."""
+    with contextlib.suppress(UsageError):  # a checkpoint on its own
+        run = read_run(folder)
+        # Format 1 has no count, and didn't keep run.json current.
+        if run.get("env_changes") == checkpoint.manifest.get("env_changes", 0):
+            return checkpoint.manifest | {key: run.get(key) for key in CHANGEABLE_KEYS}
+    return checkpoint.manifest
+
+
+def tell_run(folder: Path, description: Mapping[str, Any], steps: int | None) -> None:
+    """Store new settings at once, so that they hold even if the run is killed before it starts."""
+    told = {key: description.get(key) for key in CHANGEABLE_KEYS} | {"env_changes": description.get("env_changes", 0)}
+    _update(folder, read_run(folder), told | ({"steps": steps} if steps else {}))
+
+
+def new_bookmark() -> Bookmark:
     return {"episode_rows": 0, "metric_rows": 0}
 
 
-def flushed_bookmarks(agent: AnyAgent) -> dict[str, dict[str, int]]:
+def flushed_bookmarks(agent: AnyAgent) -> dict[str, Bookmark]:
     for logger in OPEN_LOGGERS.get(agent, ()):
-        logger.flush()
+        logger._update_bookmark()
     return BOOKMARKS.get(agent, {})
+
+
+def _update(folder: Path, run: dict[str, Any], changes: dict[str, Any]) -> None:
+    if (updated := run | changes | {"version": FORMAT_VERSION}) != run:
+        write_json(folder / RUN_FILE, updated)
 
 
 def _set_aside_later_checkpoints(folder: Path, steps: int) -> None:
@@ -122,7 +175,7 @@ def _set_aside_later_checkpoints(folder: Path, steps: int) -> None:
             open_checkpoint(path)
             raise UsageError(f"{folder} has gone on to {path.name} steps: load it again, or choose another folder")
     for path in later:
-        path.rename(path.with_name(f"{path.name}.unreadable-{secrets.token_hex(2)}"))
+        retry_while_held(functools.partial(path.rename, f"{path}.unreadable-{secrets.token_hex(2)}"))
 
 
 def _lock(file: IO[bytes]) -> None:

@@ -2,12 +2,14 @@
 
 import ctypes
 import gc
-import os
 import platform
 
 import torch
 
 from rl.algos.agent import Agent
+from rl.common.limits import require_sizes
+from rl.common.machine import available_cores as available_cores
+from rl.common.machine import thread_limit
 from rl.common.settings import Count, checked
 from rl.nn.encoders import has_image
 
@@ -16,13 +18,12 @@ M_TRIM_THRESHOLD, M_MMAP_THRESHOLD = -1, -3  # glibc's names for mallopt
 WORK_PER_THREAD = 8_000_000
 
 
-def available_cores() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-
-
 def best_threads(agent: Agent, cores: int | None = None) -> int:  # type: ignore[type-arg]
-    """How many of `cores` threads suit this agent. A fixed rule, since an exact resume needs the same count."""
-    config, cores = agent.config, cores or available_cores()
+    """How many of `cores` threads suit this agent. A fixed rule, since an exact resume needs the same count.
+
+    It is never more than `OMP_NUM_THREADS`, or than a container's CPU quota.
+    """
+    config, cores = agent.config, min(cores or available_cores(), thread_limit())
     if agent.device.type != "cpu":
         return 1
     work = (config.batch_size or 1) * max(config.hidden, default=1) ** 2
@@ -36,6 +37,7 @@ def tune_process(threads: int) -> None:
     glibc stops handing back memory that the next update needs again, and the collector stops walking through
     the objects that exist now, which takes long enough to make a live game's step late.
     """
+    require_sizes({"threads": threads})
     gc.freeze()
     torch.set_num_threads(checked("threads", threads, Count))
     if platform.libc_ver()[0] == "glibc":

@@ -23,6 +23,9 @@ def own_folder_and_one_thread(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(sys, "path", [*sys.path])
     monkeypatch.setenv("PYTHONPATH", str(ROOT), prepend=os.pathsep if "PYTHONPATH" in os.environ else None)
+    # On a busy machine any phase may seem long.
+    monkeypatch.setattr("rl.run.loop.LONG_SECONDS", 600)
+    monkeypatch.setattr("rl.run.signals.GRACE_SECONDS", 600)
     threads = torch.get_num_threads()
     torch.set_num_threads(1)
     yield

@@ -9,15 +9,18 @@ from pathlib import Path
 
 import gymnasium as gym
 import numpy as np
+import pytest
 import torch
 
 import rl
 from rl.cli import main
 from rl.envs import FixedRate, read_episodes
+from rl.run import loop, signals
 from rl.run.algorithms import ALGORITHMS
 
 WALK = "tests.run.support:Walk"
 PATIENCE = 120
+posix_only = pytest.mark.skipif(sys.platform == "win32", reason="needs the signals, forks or limits of POSIX")
 TINY_PPO = ["--num-envs", 2, "--rollout-length", 8, "--batch-size", 16, "--epochs", 1, "--hidden", 8]
 
 
@@ -97,6 +100,12 @@ def metric_rows(folder):
         return list(csv.DictReader(file))
 
 
+def logs_without_times(folder):
+    rows = metric_rows(folder)
+    is_time = ("seconds", "steps_per_second", "time_")
+    return episode_log(folder), [{k: v for k, v in row.items() if not k.startswith(is_time)} for row in rows]
+
+
 def checkpoint_steps(folder):
     return sorted(int(path.name) for path in Path(folder, "checkpoints").iterdir() if path.name.isdecimal())
 
@@ -119,8 +128,10 @@ def run_command(*words):
 @contextlib.contextmanager
 def started(function, *args, log=None):
     """A new process that leads its own group. All are forks of one that has imported torch and done nothing else."""
+    if sys.platform == "win32":
+        pytest.skip("needs fork and process groups")
     context = multiprocessing.get_context("forkserver")
-    context.set_forkserver_preload(["rl.cli", "pytest"])
+    context.set_forkserver_preload(["rl.cli", "pytest", "torch._dynamo"])
     process = context.Process(target=_enter, args=(function, args, log, dict(os.environ)))
     process.start()
     try:
@@ -148,6 +159,7 @@ def _enter(function, args, log, variables):
     os.environ.clear()
     os.environ.update(variables)
     torch.set_num_threads(1)
+    loop.LONG_SECONDS = signals.GRACE_SECONDS = PATIENCE
     if log:
         descriptor = os.open(log, os.O_WRONLY | os.O_CREAT | os.O_APPEND)
         os.dup2(descriptor, 1)

@@ -2,7 +2,6 @@ import errno
 import json
 import math
 import os
-import resource
 import shutil
 import signal
 import tracemalloc
@@ -25,6 +24,7 @@ from tests.run.support import (
     contents,
     episode_log,
     in_new_process,
+    posix_only,
     run_command,
     same_weights,
     tiny,
@@ -51,7 +51,7 @@ DAMAGE = {
     "edited manifest": (rewrite("*.json", lambda data: data.replace(b'"seed": 0', b'"seed": 1')), "edited"),
     "lost manifest": (lambda folder: (folder / "checkpoint.json").unlink(), "has no checkpoint.json"),
     "foreign": (rewrite("*.json", lambda _: b'{"epoch": 3}'), "not a plain-rl checkpoint"),
-    "newer": (rewrite("*.json", lambda data: data.replace(b'"version": 1', b'"version": 2')), "upgrade"),
+    "newer": (rewrite("*.json", lambda data: data.replace(b'"version": 2', b'"version": 3')), "upgrade"),
 }
 
 
@@ -84,11 +84,14 @@ def test_a_pickle_is_refused():
 
 
 def resume_on_a_full_disk():
+    import resource
+
     signal.signal(signal.SIGXFSZ, signal.SIG_IGN)
     resource.setrlimit(resource.RLIMIT_FSIZE, (6000, 6000))  # the logs fit, and the state doesn't
     run_command("resume", "run", "--steps", 32)
 
 
+@posix_only
 def test_a_full_disk_is_one_line_and_leaves_the_last_checkpoint(command):
     train(tiny(), 16, "run", keep_checkpoints=1)
     before = contents("run/checkpoints")
@@ -124,12 +127,13 @@ def test_a_save_over_an_old_one_is_whole_wherever_it_fails(monkeypatch):
     assert len(os.listdir("saved")) == 4 and Path("saved/policy.mine.safetensors").exists()
 
 
-@pytest.mark.parametrize("part", ["weights", "_square"])
+@pytest.mark.parametrize("part", ["weight", "moment"])
 def test_an_agent_that_is_not_finite_never_replaces_a_checkpoint(part):
     agent = tiny()
+    train(agent, 8)
     rl.save(agent, "saved")
-    before = contents("saved")
-    getattr(agent.optimizer, part)[0] = math.inf
+    before, weight = contents("saved"), next(agent.policy.parameters())
+    (weight.data if part == "weight" else agent.optimizer.state[weight]["exp_avg_sq"])[0] = math.inf
     with pytest.raises(DivergenceError):
         rl.save(agent, "saved")
     assert contents("saved") == before

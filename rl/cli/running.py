@@ -1,0 +1,81 @@
+"""What `rl train` and `rl resume` share, once they know what to run."""
+
+import contextlib
+import os
+import sys
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
+from typing import Any, TextIO
+
+import torch
+
+from rl.algos.agent import AgentConfig, AnyAgent
+from rl.cli import arguments
+from rl.cli.quoting import command_line
+from rl.cli.summary import summary
+from rl.common.spaces import Space
+from rl.eval.evaluate import evaluate_unless_endless
+from rl.run import launch
+from rl.run.description import describe
+from rl.run.devices import choose_device
+from rl.run.evaluator import EVALUATION_SEED
+from rl.run.signals import Terminated
+from rl.run.train import run_training
+from rl.run.train_config import TrainConfig
+
+FINAL_EPISODES, FINAL_LIVE_EPISODES = 20, 3
+
+
+def device_of(
+    asked: str,
+    config: AgentConfig,
+    look_at_env: Callable[[], tuple[Space, torch.device | None]],
+    *,
+    background: bool = False,
+) -> tuple[str, str]:
+    """`asked`, unless it is auto, and a line that explains the choice."""
+    if asked != "auto":
+        return asked, ""
+    device, reason = choose_device(config, look_at_env, background=background)
+    return device, f"--device auto chose {device}: {reason}"
+
+
+def run_agent(
+    agent: AnyAgent, steps: int, out: Path, options: Mapping[str, Any], threads: int, results: TextIO, remark: str = ""
+) -> int:
+    torch.set_num_threads(threads)
+    is_first, is_live = agent.peers.rank == 0, agent.data.collector.is_live
+    try:
+        run_training(agent, steps, out, dict(options), remark=remark)
+    except (KeyboardInterrupt, Terminated):
+        if is_first:
+            words = ["rl", "resume", _as_argument(out), *arguments.flags_for_own_code(describe(agent), to_train=True)]
+            print(f"stopped; go on with: {command_line(words)}", file=sys.stderr)
+        return 0
+    if is_first:
+        result = evaluate_unless_endless(
+            agent.env,
+            agent.policy,
+            FINAL_LIVE_EPISODES if is_live else FINAL_EPISODES,
+            save_info=bool(agent.env.metadata.get("info_keys")),
+            seed=2 * EVALUATION_SEED,
+            deterministic=TrainConfig.from_dict(options).eval_deterministic,
+        )
+        print(f"{out}: {agent.steps:,} steps" + (f"; {summary(result, agent.env)}" if result else ""), file=results)
+    return 0
+
+
+def resume_side_by_side(folders: Sequence[Path], flags: Sequence[str], results: TextIO) -> int:
+    worst = 0
+    commands = {str(folder): ["resume", _as_argument(folder), *flags] for folder in folders}
+    with contextlib.closing(launch.side_by_side(commands)) as endings:
+        for name, status, output in endings:
+            print(output, end="", file=results, flush=True)
+            if status:
+                print(f"rl: error: {name} ended with status {status}", file=sys.stderr)
+                worst = max(worst, status, 1)
+    return worst
+
+
+def _as_argument(folder: Path) -> str:
+    return os.path.join(os.curdir, folder) if str(folder).startswith("-") else str(folder)

@@ -1,0 +1,357 @@
+"""The loop of `rl.train`: when to log, evaluate, save and stop."""
+
+import contextlib
+import copy
+import threading
+import time
+import warnings
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from rl.algos.agent import AnyAgent
+from rl.algos.off_policy import OffPolicyAgent
+from rl.algos.on_policy import OnPolicyAgent
+from rl.common.validation import require
+from rl.data.episodes import Episode
+from rl.errors import DivergenceError, EnvError
+from rl.run.background import BackgroundLearner
+from rl.run.checkpoint_format import CHECKPOINTS, numbered_checkpoints
+from rl.run.checkpointer import Checkpointer
+from rl.run.evaluator import Evaluator
+from rl.run.live import EpisodeStepper
+from rl.run.logs import Logger
+from rl.run.progress import ProgressBar
+from rl.run.run_folder import Bookmark, flushed_bookmarks, join_run, moment_of, own_bookmark, own_run, require_in_place
+from rl.run.signals import Overdue, StopSignals
+from rl.run.train_config import TrainConfig
+
+LONG_SECONDS = 2.0  # a shorter phase is left to finish
+TICK_SECONDS = 0.25
+BEFORE_CLOSING = "before_closing_row"
+
+
+class _Pause(BaseException):
+    """Leaves a collection or an evaluation between two of its steps."""
+
+
+class Loop:
+    def __init__(
+        self,
+        agent: AnyAgent,
+        steps: int,
+        out: Path | None,
+        config: TrainConfig,
+        evaluator: Evaluator | None,
+        on_metrics: Callable[[dict[str, float]], object] | None,
+        signals: StopSignals,
+        stack: contextlib.ExitStack,
+    ) -> None:
+        self.agent, self.steps, self.out, self.config = agent, steps, out and out.absolute(), config
+        self.evaluator, self.on_metrics, self.signals = evaluator, on_metrics, signals
+        self.waits_for_episodes = waits_for_episodes(agent)
+        self.learner: Any = EpisodeStepper(agent) if self.waits_for_episodes and agent.data.period else agent
+        is_first = agent.peers.rank == 0
+        self.bookmark: Bookmark = {}
+        self.needs_first_checkpoint = False
+        if out and is_first:
+            is_in_same_env = own_run(out, agent).get("env_changes", 0) == agent.env_changes
+            self.bookmark = join_run(
+                out, agent, train=config.to_dict(), **({"steps": steps} if steps > agent.steps else {})
+            )
+            self.needs_first_checkpoint = not (is_in_same_env and numbered_checkpoints(out / CHECKPOINTS))
+        self.needs_first_checkpoint = agent.peers.any(self.needs_first_checkpoint)
+        self._go_on_from_bookmark()
+        self.logger = Logger(
+            agent, out, period=config.log_period, info_keys=config.info_keys, tensorboard=config.tensorboard
+        )
+        stack.callback(self.logger.close)
+        self.checkpointer = out and Checkpointer(
+            agent,
+            out,
+            period=config.checkpoint_period,
+            seconds=config.checkpoint_seconds,
+            keep=config.keep_checkpoints,
+            save_buffer=config.save_buffer,
+        )
+        self.bar = None
+        if config.progress and is_first:
+            self.bar = stack.enter_context(contextlib.closing(ProgressBar(agent, steps)))
+        self.failure: BaseException | None = None
+        """What `on_metrics` raised."""
+        self.is_collecting = self.reached_target = self.was_slow = False
+        self.logged_episodes: list[Episode] = []  # of a paused collection
+        self.phase_began = self.last_safe_time = time.monotonic()
+
+    def run(self) -> bool:
+        """Train, and save at the end. Returns whether it was stopped early."""
+        if self.needs_first_checkpoint:
+            self._save()
+        try:
+            with self._ticking():
+                stopped = self._train() or not self._evaluate_at_the_end()
+        except Overdue:
+            if self.is_collecting and self.waits_for_episodes:
+                self._save_what_was_learned()
+            else:
+                message = "the update or step under way was too long to wait for, and is left unfinished"
+                warnings.warn(message + ": the run goes on from its last checkpoint" * bool(self.out), stacklevel=4)
+            return True
+        except Exception as error:
+            if (self.is_collecting or isinstance(error, EnvError)) and not isinstance(error, DivergenceError):
+                self._save_what_was_learned()
+            raise
+        self._mark_closing_row()
+        self._write_row()
+        self.bookmark["has_finished"] = not stopped
+        self._save()
+        if not stopped:
+            self.bookmark.pop(BEFORE_CLOSING, None)  # a program that trains this agent in stages keeps each stage's row
+        if self.bar:
+            self.bar.show(self.logger.latest)
+        return stopped
+
+    def _train(self) -> bool:
+        agent = self.agent
+        with self.signals.interruptible(True), contextlib.ExitStack() as stack:
+            stack.callback(setattr, agent.data, "between_steps", agent.data.between_steps)
+            agent.data.between_steps = self._between_steps
+            if self.config.background:
+                self.learner = stack.enter_context(BackgroundLearner(agent, max_lag=self.config.max_lag))
+            if self.resumes_a_run and self._may_pause():
+                self._do_what_is_due()
+            while not (stopped := agent.peers.any(self._is_asked_to_stop())) and not self._is_finished():
+                self._step()
+        return stopped
+
+    def _step(self) -> None:
+        agent, held = self.agent, self.logged_episodes
+        self.is_collecting, self.is_paused, self.phase_began = True, False, time.monotonic()
+        try:
+            self.learner.collect()
+        except _Pause:
+            self.is_paused = True
+        except SystemExit as stop:
+            raise exited(stop) from stop
+        self.is_collecting = False
+        if self.is_paused:
+            self.logger.add({})
+            held += agent.episodes
+        else:
+            agent.episodes[:0] = held  # the update sees all of the collection's episodes
+            metrics = self.learner.update()
+            del agent.episodes[: len(held)], held[:]
+            self.logger.add(metrics)
+        agent.episodes.clear()
+        self._note_safe_time()
+        if self._may_pause():
+            self._do_what_is_due()
+        if self.bar:
+            self.bar.show(self.logger.latest)
+
+    def _between_steps(self) -> None:
+        agent = self.agent
+        now = self._note_safe_time()
+        if agent.peers.size > 1:  # the ranks could not agree to pause at the same step
+            return
+        if agent.data.is_warming_up and agent.steps >= self.steps and self._may_pause():
+            raise _Pause
+        if now - self.phase_began < LONG_SECONDS:
+            return
+        if self.signals.received:
+            raise _Pause
+        # Going on calls `collect()` again, which a user's own may not expect.
+        may_save = self._may_pause() and (agent.data.is_warming_up or not has_own_collect(agent))
+        if may_save and self.checkpointer and (self.was_slow or self.checkpointer._is_due_by_time):
+            raise _Pause
+
+    def _note_safe_time(self) -> float:
+        """The agent is whole now. After a long phase it is saved, as a signal may cut the next one short."""
+        now = time.monotonic()
+        if (waited := now - self.last_safe_time) > LONG_SECONDS and self.checkpointer:
+            self.was_slow |= waited > 10 * self.checkpointer._seconds_to_save
+        self.last_safe_time = now
+        return now
+
+    def _is_asked_to_stop(self) -> bool:
+        return self.signals.received is not None or self.failure is not None
+
+    def _is_finished(self) -> bool:
+        is_whole = not self.is_paused or self.agent.data.is_warming_up
+        return self.reached_target or (self.agent.steps >= self.steps and is_whole and self._may_pause())
+
+    def _may_pause(self) -> bool:
+        return not self.waits_for_episodes or self.agent.between_episodes
+
+    def _owes_last_evaluation(self) -> bool:
+        return self.evaluator is not None and self._is_finished() and self.evaluated_steps != self.agent.steps
+
+    def _do_what_is_due(self) -> None:
+        learner_held = self.learner.paused if self.config.background else contextlib.nullcontext
+        if not self.is_paused:
+            if self.evaluator and self.evaluator.is_due:
+                with learner_held():
+                    self._evaluate(self.evaluator, is_last=False)
+            elif self.logger.is_due and not self._owes_last_evaluation():
+                self._write_row()
+        if self.checkpointer:
+            is_due = self.checkpointer.is_due
+            if is_due or self.agent.peers.any(self.was_slow):
+                with learner_held():
+                    self._save(is_interim=not is_due)
+
+    def _evaluate_at_the_end(self) -> bool:
+        """Returns False if a signal cut it short."""
+        if self.evaluator and self._owes_last_evaluation():
+            with self.signals.interruptible(True):
+                return self._evaluate(self.evaluator, is_last=True)
+        return True
+
+    def _evaluate(self, evaluator: Evaluator, is_last: bool) -> bool:
+        agent, result, was_cut = self.agent, None, False
+        try:
+            if agent.peers.rank == 0:
+                evaluator._between_steps = self._watch_evaluation()
+                result = evaluator.evaluate()
+        except (_Pause, Overdue):
+            was_cut = True
+        except SystemExit as stop:
+            raise exited(stop) from stop
+        if agent.peers.any(was_cut):
+            return False
+        if is_last:
+            self._mark_closing_row()
+        self.evaluated_steps = evaluator.evaluated_steps = agent.steps
+        target = self.config.target_reward
+        reached = bool(result and target is not None and result["eval_reward"] >= target)
+        with self.signals.interruptible(False):
+            if result and self.checkpointer:
+                self.checkpointer.save_if_best(result["eval_reward"])
+            self._write_row(**result or {})
+            if reached and self.out:
+                join_run(self.out, agent, steps=agent.steps)  # so that `rl resume` takes it as finished
+        self.reached_target = agent.peers.any(reached)
+        self.last_safe_time = time.monotonic()
+        return True
+
+    def _watch_evaluation(self) -> Callable[[], None]:
+        if self.out:
+            require_in_place(self.out)  # a video would make the folder anew
+        began = time.monotonic()
+        modes = {module: module.training for module in self.agent.policy.modules()}
+        saver = self.checkpointer if self.agent.peers.size == 1 and not self.waits_for_episodes else None
+
+        def between_steps() -> None:
+            if time.monotonic() - began < LONG_SECONDS:
+                return
+            if self.signals.received:
+                raise _Pause
+            if self.out:
+                require_in_place(self.out)
+            if saver and saver._is_due_by_time:
+                for module, training in modes.items():  # a checkpoint holds the modes
+                    module.training = training
+                self._save()
+                for module in modes:
+                    module.training = False
+
+        return between_steps
+
+    def _write_row(self, **extra: float) -> None:
+        before = self.logger.latest
+        with self.signals.interruptible(False):
+            self.logger.write(**extra)
+            is_wanted = self.logger.latest is not before and self.agent.peers.rank == 0 and self.failure is None
+            if self.on_metrics and is_wanted:
+                try:
+                    with self.agent.data.collector.stopwatch.measure("logging"):
+                        self.on_metrics(dict(self.logger.latest))
+                except BaseException as error:
+                    self.failure = error
+
+    def _save(self, is_interim: bool = False) -> None:
+        if self.checkpointer:
+            self._note_in_bookmark()
+            with self.signals.interruptible(False):
+                self.checkpointer._save_interim() if is_interim else self.checkpointer.save()
+        self.was_slow, self.last_safe_time = False, time.monotonic()
+
+    def _save_what_was_learned(self) -> None:
+        """After an environment failed. Other ranks may be anywhere, so they keep to their last checkpoint."""
+        agent = self.agent
+        if self.checkpointer and agent.steps > self.checkpointer.saved_steps and agent.peers.size == 1:
+            if self.is_collecting:
+                agent.data.collector.release_env()  # the episodes under way can't go on
+            self.logger.add({})
+            self._save()
+
+    def _note_in_bookmark(self) -> None:
+        evaluated = self.evaluated_steps if self.evaluator else self.agent.steps
+        self.bookmark["loop"] = {"at": moment_of(self.agent), "evaluated_steps": evaluated, "is_paused": self.is_paused}
+
+    def _mark_closing_row(self) -> None:
+        """The next row is there only because training ends here. A run that goes on takes it back."""
+        if BEFORE_CLOSING not in self.bookmark:
+            self._note_in_bookmark()
+            flushed_bookmarks(self.agent)
+            self.bookmark[BEFORE_CLOSING] = copy.deepcopy(self.bookmark)
+
+    def _go_on_from_bookmark(self) -> None:
+        agent, bookmark = self.agent, self.bookmark
+        has_finished = bookmark.pop("has_finished", False)
+        self.resumes_a_run = bookmark.get("loop", {}).get("at") == moment_of(agent)
+        if not self.resumes_a_run:
+            bookmark.pop(BEFORE_CLOSING, None)
+        elif self.steps > agent.steps or not has_finished:
+            bookmark.update(bookmark.pop(BEFORE_CLOSING, {}))
+        state = bookmark["loop"] if self.resumes_a_run else {"evaluated_steps": agent.steps, "is_paused": False}
+        self.resumes_a_run, self.is_paused = agent.peers.any(self.resumes_a_run), bool(state["is_paused"])
+        self.evaluated_steps = int(agent.peers.from_first(torch.tensor(state["evaluated_steps"])))
+        if self.evaluator:
+            self.evaluator.evaluated_steps = self.evaluated_steps
+
+    @contextlib.contextmanager
+    def _ticking(self) -> Iterator[None]:
+        """Keeps the bar and the signals going from another thread, since the loop may be in a long call."""
+        done = threading.Event()
+
+        def tick() -> None:
+            while not done.wait(TICK_SECONDS):
+                self.signals.interrupt_if_overdue()
+                if self.bar:
+                    self.bar._tick()
+
+        thread = threading.Thread(target=tick, name="ticker", daemon=True)
+        thread.start()
+        try:
+            yield
+        finally:
+            done.set()
+            thread.join()
+
+
+def waits_for_episodes(agent: AnyAgent) -> bool:
+    """Whether the loop pauses only between a live game's episodes. Ranks can't, as they wait for each other."""
+    waits = agent.data.collector.is_live and agent.peers.size == 1
+    require(
+        not (waits and agent.data.period and agent.env.num_envs > 1),
+        "several live environments pause together only if update_period or rollout_length is None",
+    )
+    return waits
+
+
+def has_own_collect(agent: AnyAgent) -> bool:
+    return "collect" in vars(agent) or type(agent).collect not in (OnPolicyAgent.collect, OffPolicyAgent.collect)
+
+
+def has_work_left(out: Path, agent: AnyAgent, steps: int) -> bool:
+    """Also past `steps`, if the run was stopped in its last collection or evaluation."""
+    bookmark = own_bookmark(out, agent)
+    return agent.steps < steps or bookmark.get("has_finished", "loop" not in bookmark) is False
+
+
+def exited(stop: SystemExit) -> EnvError:
+    code = "" if stop.code is None else repr(stop.code)
+    return EnvError(f"the environment called sys.exit({code}): make it end the episode, or raise an error")
