@@ -1,6 +1,7 @@
 """Picks the subcommand, and turns errors and warnings into single lines."""
 
 import argparse
+import atexit
 import os
 import re
 import sys
@@ -14,7 +15,7 @@ from tqdm import tqdm
 from rl import __version__
 from rl.cli import games, inspection, resuming, training
 from rl.cli.arguments import Parser
-from rl.cli.output import results_stream
+from rl.cli.output import divert_stdout, results_stream
 from rl.errors import DivergenceError, EnvError, UsageError
 from rl.run.launch import stop_with_parent
 from rl.run.loop import exited
@@ -46,7 +47,7 @@ def main(argv: Sequence[str] | None = None) -> int:
             if rest and args.run is not training.train:
                 raise UsageError(f"unrecognized arguments: {' '.join(rest)}: see rl {argv[0]} --help")
             args.argv, args.rest = argv, rest
-            with results_stream(for_good=is_program) as args.results:
+            with results_stream() as args.results:
                 return _run(args)
         except UsageError as error:
             return _fail(error, 2)
@@ -54,6 +55,9 @@ def main(argv: Sequence[str] | None = None) -> int:
             return _fail(error, 1)
         except KeyboardInterrupt:
             return INTERRUPTED
+        finally:
+            if is_program:
+                atexit.register(divert_stdout)  # the last one registered runs first, and libraries print at exit too
 
 
 def _run(args: argparse.Namespace) -> int:

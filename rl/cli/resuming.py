@@ -18,7 +18,7 @@ from rl.run import launch
 from rl.run.checkpoint_format import CHECKPOINTS, Checkpoint, find_checkpoint, numbered_checkpoints
 from rl.run.checkpoints import make_agent, restore
 from rl.run.description import stored_config
-from rl.run.loop import has_work_left
+from rl.run.loop_position import has_work_left
 from rl.run.run_folder import BOOKMARKS, RUN_FILE, as_last_told, locked, new_bookmark, read_run, tell_run
 from rl.run.tuning import tune_process
 

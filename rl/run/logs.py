@@ -147,6 +147,9 @@ class Logger:
             info_keys=self._info_keys,
             keep=bookmark["episode_rows"],
         )
+        if "figures" in bookmark and not bookmark["metric_rows"]:  # or a row that is cut would fix the columns' order
+            with contextlib.suppress(OSError):
+                (folder / "metrics.csv").unlink()
         self._metrics = CsvLog(folder / "metrics.csv", columns=["steps", "seconds"], keep=bookmark["metric_rows"])
         OPEN_LOGGERS.setdefault(agent, weakref.WeakSet()).add(self)
 

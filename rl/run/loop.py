@@ -1,15 +1,11 @@
 """The loop of `rl.train`: when to log, evaluate, save and stop."""
 
 import contextlib
-import copy
-import threading
 import time
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
-
-import torch
 
 from rl.algos.agent import AnyAgent
 from rl.algos.off_policy import OffPolicyAgent
@@ -23,14 +19,13 @@ from rl.run.checkpointer import Checkpointer
 from rl.run.evaluator import Evaluator
 from rl.run.live import EpisodeStepper
 from rl.run.logs import Logger
-from rl.run.progress import ProgressBar
-from rl.run.run_folder import Bookmark, flushed_bookmarks, join_run, moment_of, own_bookmark, own_run, require_in_place
+from rl.run.loop_position import LoopPosition
+from rl.run.progress import ProgressBar, ticking
+from rl.run.run_folder import Bookmark, join_run, own_run, require_in_place
 from rl.run.signals import Overdue, StopSignals
 from rl.run.train_config import TrainConfig
 
 LONG_SECONDS = 2.0  # a shorter phase is left to finish
-TICK_SECONDS = 0.25
-BEFORE_CLOSING = "before_closing_row"
 
 
 class _Pause(BaseException):
@@ -54,16 +49,16 @@ class Loop:
         self.waits_for_episodes = waits_for_episodes(agent)
         self.learner: Any = EpisodeStepper(agent) if self.waits_for_episodes and agent.data.period else agent
         is_first = agent.peers.rank == 0
-        self.bookmark: Bookmark = {}
+        bookmark: Bookmark = {}
         self.needs_first_checkpoint = False
         if out and is_first:
             is_in_same_env = own_run(out, agent).get("env_changes", 0) == agent.env_changes
-            self.bookmark = join_run(
-                out, agent, train=config.to_dict(), **({"steps": steps} if steps > agent.steps else {})
-            )
+            bookmark = join_run(out, agent, train=config.to_dict(), **({"steps": steps} if steps > agent.steps else {}))
             self.needs_first_checkpoint = not (is_in_same_env and numbered_checkpoints(out / CHECKPOINTS))
         self.needs_first_checkpoint = agent.peers.any(self.needs_first_checkpoint)
-        self._go_on_from_bookmark()
+        self.position = LoopPosition(agent, bookmark, steps, evaluates=evaluator is not None)
+        if evaluator:
+            evaluator.evaluated_steps = self.position.evaluated_steps
         self.logger = Logger(
             agent, out, period=config.log_period, info_keys=config.info_keys, tensorboard=config.tensorboard
         )
@@ -90,7 +85,7 @@ class Loop:
         if self.needs_first_checkpoint:
             self._save()
         try:
-            with self._ticking():
+            with ticking(self.bar, self.signals):
                 stopped = self._train() or not self._evaluate_at_the_end()
         except Overdue:
             if self.is_collecting and self.waits_for_episodes:
@@ -103,12 +98,12 @@ class Loop:
             if (self.is_collecting or isinstance(error, EnvError)) and not isinstance(error, DivergenceError):
                 self._save_what_was_learned()
             raise
-        self._mark_closing_row()
+        self.position.mark_closing_row()
         self._write_row()
-        self.bookmark["has_finished"] = not stopped
+        self.position.mark_end(has_finished=not stopped)
         self._save()
         if not stopped:
-            self.bookmark.pop(BEFORE_CLOSING, None)  # a program that trains this agent in stages keeps each stage's row
+            self.position.keep_closing_row()
         if self.bar:
             self.bar.show(self.logger.latest)
         return stopped
@@ -120,7 +115,7 @@ class Loop:
             agent.data.between_steps = self._between_steps
             if self.config.background:
                 self.learner = stack.enter_context(BackgroundLearner(agent, max_lag=self.config.max_lag))
-            if self.resumes_a_run and self._may_pause():
+            if self.position.is_resumed and self._may_pause():
                 self._do_what_is_due()
             while not (stopped := agent.peers.any(self._is_asked_to_stop())) and not self._is_finished():
                 self._step()
@@ -128,15 +123,17 @@ class Loop:
 
     def _step(self) -> None:
         agent, held = self.agent, self.logged_episodes
-        self.is_collecting, self.is_paused, self.phase_began = True, False, time.monotonic()
+        if not self.position.is_paused:
+            self.phase_began = time.monotonic()
+        self.is_collecting, self.position.is_paused = True, False
         try:
             self.learner.collect()
         except _Pause:
-            self.is_paused = True
+            self.position.is_paused = True
         except SystemExit as stop:
             raise exited(stop) from stop
         self.is_collecting = False
-        if self.is_paused:
+        if self.position.is_paused:
             self.logger.add({})
             held += agent.episodes
         else:
@@ -179,18 +176,18 @@ class Loop:
         return self.signals.received is not None or self.failure is not None
 
     def _is_finished(self) -> bool:
-        is_whole = not self.is_paused or self.agent.data.is_warming_up
+        is_whole = not self.position.is_paused or self.agent.data.is_warming_up
         return self.reached_target or (self.agent.steps >= self.steps and is_whole and self._may_pause())
 
     def _may_pause(self) -> bool:
         return not self.waits_for_episodes or self.agent.between_episodes
 
     def _owes_last_evaluation(self) -> bool:
-        return self.evaluator is not None and self._is_finished() and self.evaluated_steps != self.agent.steps
+        return self.evaluator is not None and self._is_finished() and self.position.evaluated_steps != self.agent.steps
 
     def _do_what_is_due(self) -> None:
         learner_held = self.learner.paused if self.config.background else contextlib.nullcontext
-        if not self.is_paused:
+        if not self.position.is_paused:
             if self.evaluator and self.evaluator.is_due:
                 with learner_held():
                     self._evaluate(self.evaluator, is_last=False)
@@ -222,8 +219,8 @@ class Loop:
         if agent.peers.any(was_cut):
             return False
         if is_last:
-            self._mark_closing_row()
-        self.evaluated_steps = evaluator.evaluated_steps = agent.steps
+            self.position.mark_closing_row()
+        self.position.evaluated_steps = evaluator.evaluated_steps = agent.steps
         target = self.config.target_reward
         reached = bool(result and target is not None and result["eval_reward"] >= target)
         with self.signals.interruptible(False):
@@ -273,7 +270,7 @@ class Loop:
 
     def _save(self, is_interim: bool = False) -> None:
         if self.checkpointer:
-            self._note_in_bookmark()
+            self.position.write_down()
             with self.signals.interruptible(False):
                 self.checkpointer._save_interim() if is_interim else self.checkpointer.save()
         self.was_slow, self.last_safe_time = False, time.monotonic()
@@ -286,50 +283,6 @@ class Loop:
                 agent.data.collector.release_env()  # the episodes under way can't go on
             self.logger.add({})
             self._save()
-
-    def _note_in_bookmark(self) -> None:
-        evaluated = self.evaluated_steps if self.evaluator else self.agent.steps
-        self.bookmark["loop"] = {"at": moment_of(self.agent), "evaluated_steps": evaluated, "is_paused": self.is_paused}
-
-    def _mark_closing_row(self) -> None:
-        """The next row is there only because training ends here. A run that goes on takes it back."""
-        if BEFORE_CLOSING not in self.bookmark:
-            self._note_in_bookmark()
-            flushed_bookmarks(self.agent)
-            self.bookmark[BEFORE_CLOSING] = copy.deepcopy(self.bookmark)
-
-    def _go_on_from_bookmark(self) -> None:
-        agent, bookmark = self.agent, self.bookmark
-        has_finished = bookmark.pop("has_finished", False)
-        self.resumes_a_run = bookmark.get("loop", {}).get("at") == moment_of(agent)
-        if not self.resumes_a_run:
-            bookmark.pop(BEFORE_CLOSING, None)
-        elif self.steps > agent.steps or not has_finished:
-            bookmark.update(bookmark.pop(BEFORE_CLOSING, {}))
-        state = bookmark["loop"] if self.resumes_a_run else {"evaluated_steps": agent.steps, "is_paused": False}
-        self.resumes_a_run, self.is_paused = agent.peers.any(self.resumes_a_run), bool(state["is_paused"])
-        self.evaluated_steps = int(agent.peers.from_first(torch.tensor(state["evaluated_steps"])))
-        if self.evaluator:
-            self.evaluator.evaluated_steps = self.evaluated_steps
-
-    @contextlib.contextmanager
-    def _ticking(self) -> Iterator[None]:
-        """Keeps the bar and the signals going from another thread, since the loop may be in a long call."""
-        done = threading.Event()
-
-        def tick() -> None:
-            while not done.wait(TICK_SECONDS):
-                self.signals.interrupt_if_overdue()
-                if self.bar:
-                    self.bar._tick()
-
-        thread = threading.Thread(target=tick, name="ticker", daemon=True)
-        thread.start()
-        try:
-            yield
-        finally:
-            done.set()
-            thread.join()
 
 
 def waits_for_episodes(agent: AnyAgent) -> bool:
@@ -344,12 +297,6 @@ def waits_for_episodes(agent: AnyAgent) -> bool:
 
 def has_own_collect(agent: AnyAgent) -> bool:
     return "collect" in vars(agent) or type(agent).collect not in (OnPolicyAgent.collect, OffPolicyAgent.collect)
-
-
-def has_work_left(out: Path, agent: AnyAgent, steps: int) -> bool:
-    """Also past `steps`, if the run was stopped in its last collection or evaluation."""
-    bookmark = own_bookmark(out, agent)
-    return agent.steps < steps or bookmark.get("has_finished", "loop" not in bookmark) is False
 
 
 def exited(stop: SystemExit) -> EnvError:

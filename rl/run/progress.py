@@ -1,19 +1,22 @@
 """What a person watching a run sees, on stderr."""
 
+import contextlib
 import os
 import sys
 import threading
 import time
 import warnings
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 
 import torch
 from tqdm import TqdmWarning
 
 from rl.run.algorithms import AnyAgent
 from rl.run.logs import time_shares
+from rl.run.signals import StopSignals
 
 SHOWN = {"episode_reward": "return", "info_score": "score", "success_rate": "success"}
+TICK_SECONDS = 0.25
 NVIDIA_SIGNS = "/proc/driver/nvidia/version", "/dev/nvidia0", r"C:\Windows\System32\nvcuda.dll"
 
 
@@ -66,10 +69,31 @@ class ProgressBar:
 
     def close(self) -> None:
         """End the bar, and print where the time went."""
+        self._bar.n = min(self._agent.steps, self._steps)
         self._bar.close()
         shares = ", ".join(f"{phase} {share:.0%}" for phase, share in time_shares(self._agent).items())
         steps, seconds = self._agent.steps - self._first_steps, time.monotonic() - self._started
         print(f"{steps:,} steps in {seconds:.1f} s: {shares}", file=sys.stderr)
+
+
+@contextlib.contextmanager
+def ticking(bar: ProgressBar | None, signals: StopSignals) -> Iterator[None]:
+    """Keeps the bar and the signals going from another thread, since the loop may be in a long call."""
+    done = threading.Event()
+
+    def tick() -> None:
+        while not done.wait(TICK_SECONDS):
+            signals.interrupt_if_overdue()
+            if bar:
+                bar._tick()
+
+    thread = threading.Thread(target=tick, name="ticker", daemon=True)
+    thread.start()
+    try:
+        yield
+    finally:
+        done.set()
+        thread.join()
 
 
 def warn_of_unusable_gpu() -> None:

@@ -20,7 +20,8 @@ from rl.envs.ensure import EnvLike
 from rl.files.text import PathLike
 from rl.run.background import require_background_works
 from rl.run.evaluator import Evaluator
-from rl.run.loop import Loop, has_work_left, waits_for_episodes
+from rl.run.loop import Loop, waits_for_episodes
+from rl.run.loop_position import has_work_left
 from rl.run.progress import warn_of_unusable_gpu
 from rl.run.run_folder import RUN_FILE, discarded_if_it_fails_at_once, locked, own_run
 from rl.run.signals import StopSignals, Terminated

@@ -70,6 +70,13 @@ def test_its_settings_are_flags_and_keys_of_a_file_and_in_the_help(command):
     assert (config.bonus, config.loud) == (3, False)
 
 
+def test_help_needs_no_source(command):
+    made = "Made = dataclasses.make_dataclass('Made', [('k', int, 2)], bases=(MineConfig,), frozen=True, kw_only=True)"
+    Path("mine.py").write_text(f"{MINE}import dataclasses\n{made}\nMine.config_class = Made")
+    shown = command("train", "mine:Mine", "--help").out
+    assert "  --k 2\n" in shown and "How much to add." in shown
+
+
 def test_it_must_be_named_again_and_each_printed_command_works(command, mistake):
     said = command("train", "mine:Mine", WALK, *TINY_PPO, "--loud", "--steps", 32, "--out", "run").err
     assert said.endswith(f"go on with: rl resume run --algo mine:Mine --env {WALK}\n")

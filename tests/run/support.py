@@ -103,7 +103,7 @@ def metric_rows(folder):
 def logs_without_times(folder):
     rows = metric_rows(folder)
     is_time = ("seconds", "steps_per_second", "time_")
-    return episode_log(folder), [{k: v for k, v in row.items() if not k.startswith(is_time)} for row in rows]
+    return episode_log(folder), [[cell for cell in row.items() if not cell[0].startswith(is_time)] for row in rows]
 
 
 def checkpoint_steps(folder):
