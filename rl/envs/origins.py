@@ -44,8 +44,12 @@ def _atari_state(env: gym.Env[Any, Any]) -> dict[str, Any]:
         for _ in range(math.ceil(math.log(NEGLIGIBLE_CHANCE, stickiness))):
             ale.act(0)
     ale.restoreState(state)
+    try:
+        emulator = state.serialize()
+    except UnicodeDecodeError:  # before 0.12, ale-py takes these bytes for text
+        (emulator,) = state.__getstate__()
     return {
-        "emulator": np.frombuffer(state.serialize(), np.uint8),
+        "emulator": np.frombuffer(emulator, np.uint8),
         "wrappers": [getattr(wrapper, name) for wrapper, name in _carried(env)],
     }
 
