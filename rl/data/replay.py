@@ -121,6 +121,10 @@ class ReplayBufferDataManager(DataManager):
         """How many more transitions must be collected before learning starts."""
         return max(self.learning_starts_at - self.steps, 0)
 
+    @warm_up_left.setter
+    def warm_up_left(self, count: int) -> None:
+        self._filling_since = self.steps + checked("warm_up_left", count, Natural) - self.learning_starts
+
     @property
     def period(self) -> int | None:
         return self.update_period
@@ -135,9 +139,9 @@ class ReplayBufferDataManager(DataManager):
 
     def sample(self, batch_size: int, *, priority_beta: float = 1.0) -> Batch:
         """Tensors `obs`, `action`, `reward`, `next_obs`, `terminated` (0.0 or 1.0) and the extras."""
-        if not (batch_size >= 1 and 0 <= priority_beta <= 1):
+        if not (batch_size >= 1 and priority_beta >= 0):
             raise UsageError(
-                f"batch_size must be 1 or more and priority_beta from 0 to 1, not {batch_size} and {priority_beta}"
+                f"batch_size must be 1 or more and priority_beta 0 or more, not {batch_size} and {priority_beta}"
             )
         ring, extras = self._current_ring(), {}
         if self._priorities is None or not len(self.buffer):

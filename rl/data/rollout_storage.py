@@ -1,5 +1,6 @@
 """Holds one rollout and computes its advantages."""
 
+import contextlib
 from collections.abc import Iterator, Sequence
 from typing import Any, Self
 
@@ -8,8 +9,20 @@ import torch
 from torch import Tensor
 
 from rl.common.machine import Device, resolve_device
-from rl.common.settings import Count, Fraction, checked
-from rl.common.tree import Array, Batch, Tree, leaves, put, take, to_numpy, to_tensors, tree_map, zeros_like_rows
+from rl.common.settings import Count
+from rl.common.tree import (
+    Array,
+    Batch,
+    Tree,
+    detach,
+    leaves,
+    put,
+    take,
+    to_numpy,
+    to_tensors,
+    tree_map,
+    zeros_like_rows,
+)
 from rl.common.validation import require
 from rl.data.attributes import fixed
 from rl.data.boundary import require_rows
@@ -60,11 +73,8 @@ class RolloutStorage:
 
     def state_dict(self) -> dict[str, Any]:
         """The rollout as it is now. The tensors are its own, not copies."""
-        return {
-            "batch": dict(self.batch) if len(self) else None,
-            "lengths": self.lengths,
-            "continues": list(self.continues),
-        }
+        batch = detach(to_tensors(self.batch, self.device)) if len(self) else None
+        return {"batch": batch, "lengths": self.lengths, "continues": list(self.continues)}
 
     def __len__(self) -> int:
         return self.longest * self.num_envs if self.shortest == self.longest else int(self._uneven_lengths.sum())
@@ -83,7 +93,9 @@ class RolloutStorage:
         are kept, but the advantages must be computed again.
         """
         if self._batch is not None:
-            self._take_back_batch()
+            with self._as_arrays():
+                self.insert(step, lanes=lanes)
+            return
         if not self._required <= step.keys():
             raise UsageError(f"this step lacks {sorted(self._required - step.keys())}, which the earlier ones have")
         if self.shortest != self.longest or not (lanes is None or list(lanes) == list(self._lanes)):
@@ -105,11 +117,10 @@ class RolloutStorage:
         index = self._checked_lanes(lanes)
         latest = self._lengths()[index] - 1
         require((latest >= 0).all(), "an environment with no steps can't be truncated: leave it out of lanes")
-        if self._batch is not None:
-            self._take_back_batch()
-        for key, rows in ("next_value", next_value), ("truncated", np.ones(self.num_envs, bool)):
-            rows = self._make_room(key, rows)
-            self._arrays[key][index, latest] = rows[index]
+        with self._as_arrays():
+            for key, rows in ("next_value", next_value), ("truncated", np.ones(self.num_envs, bool)):
+                rows = self._make_room(key, rows)
+                self._arrays[key][index, latest] = rows[index]
 
     @property
     def batch(self) -> Batch:
@@ -135,7 +146,6 @@ class RolloutStorage:
 
     def compute_advantages(self, gamma: float, lambda_: float, *, reward: Tensor | None = None) -> None:
         """Add `advantage` and `value_target` to `batch`, for its own rewards unless others are given."""
-        gamma, lambda_ = checked("gamma", gamma, Fraction), checked("lambda_", lambda_, Fraction)
         batch, last = self.batch, self.last_steps()
         batch.update({key: self._column(key).float() for key in NUMBERS})
         value, terminated = batch["value"], self._column("terminated").bool()
@@ -153,7 +163,7 @@ class RolloutStorage:
         stored state doesn't follow from the row before.
         """
         require(
-            batch_size >= sequence_length >= 1 and batch_size % sequence_length == 0,
+            min(batch_size, sequence_length) >= 1 and (batch_size % sequence_length == 0 or batch_size >= len(self)),
             f"batch_size must be a positive multiple of sequence_length ({sequence_length}), not {batch_size}",
         )
         count, self.was_sampled = len(self), True
@@ -239,9 +249,19 @@ class RolloutStorage:
             self._layouts[key] = array.dtype, rows.shape
         return rows
 
+    @contextlib.contextmanager
+    def _as_arrays(self) -> Iterator[None]:
+        """For a change to the arrays, which then hold any edits to `batch`. If it is refused, `batch` stays."""
+        if (batch := self._batch) is not None:
+            self._take_back_batch()
+        try:
+            yield
+        except UsageError:
+            self._batch = batch
+            raise
+
     def _take_back_batch(self) -> None:
-        """Make the arrays hold `batch` as it is now, so that more steps can follow."""
-        batch = {key: tree for key, tree in self.batch.items() if key not in COMPUTED}
+        batch = {key: tree for key, tree in self.batch.items() if key in self._arrays or key not in COMPUTED}
         batch |= {key: self._column(key).float() for key in NUMBERS if key in batch}
         batch = to_numpy(batch | {key: self._column(key).bool() for key in FLAGS})
         require_rows(batch, len(self), "steps")

@@ -93,16 +93,18 @@ class SimulatorCollector(Collector):
         return {key: self.tensors_of(value) for key, value in outputs.items() if value is not None}
 
     def state_dict(self) -> dict[str, Any]:
-        state = self._bookkeeping()
+        state = self._bookkeeping() | {"returns": self._returns, "lengths": self._lengths}
         if self.holds_env and self.running[0] and hasattr(self._simulator, "state_dict"):
-            own = {"obs": self.obs, "state": self.state, "mask": self.mask}
-            state |= own | {"returns": self._returns, "lengths": self._lengths}
+            state |= {"obs": self.obs, "state": self.state, "mask": self.mask}
             state["simulator"] = copy.deepcopy(self._simulator.state_dict())
         return state
 
     def load_state_dict(self, saved: dict[str, Any]) -> bool:
         self._load_bookkeeping(saved)
-        self._lengths, self.running = torch.zeros_like(self._lengths), [False] * self._count
+        self.running = [False] * self._count
+        if "lengths" in saved:
+            self._returns, self._lengths = self.tensors_of((saved["returns"], saved["lengths"]))
+            self.running = list(saved["running"])
         if "simulator" not in saved or not hasattr(self._simulator, "load_state_dict"):
             if saved["held"] and any(saved["running"]):
                 self._start_afresh("has no state_dict() and load_state_dict()")
@@ -110,10 +112,10 @@ class SimulatorCollector(Collector):
         self.env.claim(self._token)
         self._simulator.reset()
         self._simulator.load_state_dict(copy.deepcopy(saved["simulator"]))
-        names = "obs", "state", "mask", "returns", "lengths"
+        names = "obs", "state", "mask"
         trees: list[Tree] = [None if saved[name] is None else self.tensors_of(saved[name]) for name in names]
-        self.obs, self.state, self.mask, self._returns, self._lengths = trees
-        self.running, self._has_stepped = [True] * self._count, True
+        self.obs, self.state, self.mask = trees
+        self._has_stepped = True
         return True
 
     def _reset(self, rows: list[Batch]) -> None:
@@ -123,7 +125,7 @@ class SimulatorCollector(Collector):
             ended = row["terminated"] | row["truncated"]
             self._end_here(row[NOTES], ended)
             row["truncated"] = row["truncated"] | ~ended
-        else:
+        elif self.running[0]:
             scores = enumerate(zip(self._returns.tolist(), self.lengths, strict=True))
             self.episodes += [Episode(reward, length, {}, lane) for lane, (reward, length) in scores if length]
         self._take_over()

@@ -14,13 +14,18 @@ class LockstepVecEnv(VecEnv):
     """A lane that the caller leaves out is stepped with a filler action, and its outcome is thrown away."""
 
     def __init__(self, env: Any, num_envs: int, traits: Traits, *, owned: bool) -> None:
-        parts = getattr(getattr(env, "unwrapped", env), "envs", [])
+        inner = getattr(env, "unwrapped", env)
+        self._ours = inner if isinstance(inner, VecEnv) else None  # under the wrappers; it claims its parts itself
+        parts = getattr(inner, "envs", []) if self._ours is None else []
         super().__init__(num_envs, traits, [Ownership.of(part) for part in (env, *parts)])
         self.env = env
         self._owned = owned
         self._filler = zeros(traits.action_space, 1)
         self._is_playing = False  # whether any lane is in mid-episode
         self._fresh: dict[int, Start] = {}  # lanes that have been reset and not stepped since
+
+    def is_held_by(self, token: int) -> bool:
+        return super().is_held_by(token) and (self._ours is None or self._ours.is_held_by(self._ours._token))
 
     def claim(self, token: int) -> None:
         super().claim(token)

@@ -74,8 +74,12 @@ class GymnasiumVecEnv(LockstepVecEnv):
         return getattr(self.env.unwrapped, method)(*args)
 
     def get_images(self) -> list[Array | None]:
+        if not self.render_mode:
+            return [None] * self.num_envs
         with quiet_display_probe():
-            return list(self.env.render()) if self.render_mode else [None] * self.num_envs
+            rendered = self.env.render()
+        # A simulator whose class is `gymnasium.Env` draws one picture of all its environments.
+        return [_on_host(rendered)] * self.num_envs if isinstance(self.env, Env) else list(map(_on_host, rendered))
 
     def close_extras(self, **kwargs: Any) -> None:
         inner = self.env.unwrapped

@@ -341,3 +341,26 @@ def test_a_paused_collection_is_finished_as_if_never_paused(make, pause):
     loaded.load_state_dict(paused.state_dict())
     torch.testing.assert_close([finish(paused), finish(loaded)], [finish(unbroken)] * 2, rtol=0, atol=0)
     assert calls[-1] < paused.steps and "paused" not in paused.state_dict()
+
+
+def test_a_refused_insert_leaves_the_batch_as_it_was():
+    storage = rollout().storage
+    storage.batch["advantage"] += 5
+    with pytest.raises(UsageError, match="full at 3 steps"):
+        storage.insert({key: rows[:1] for key, rows in storage.batch.items()})
+    assert storage.batch["advantage"].tolist() == [8, 7, 6]
+
+
+def test_the_warm_up_can_be_cut_short():
+    manager = replay(starts=50)
+    manager.warm_up_left = 2
+    assert manager.step_until_update() == 2 and not manager.is_warming_up
+
+
+def test_our_vector_environment_under_a_gymnasium_wrapper_plays_whole_episodes():
+    env = Counter(3)
+    manager = rollout(gym.wrappers.vector.RecordEpisodeStatistics(ensure_vec_env(env)), 5)
+    assert manager.storage.batch["obs"].ravel().tolist() == [0, 1, 2, 0, 1]
+    ensure_vec_env(env).reset()
+    manager.rollout()
+    assert [episode.length for episode in manager.episodes] == [2, 3]

@@ -14,8 +14,10 @@ from examples.torch_simulator import PointMasses
 from rl.algos.a2c import A2C, A2CConfig
 from rl.algos.ppo import PPO, PPOConfig
 from rl.algos.sac import SAC, SACConfig
-from rl.data import ReplayBuffer, ReplayBufferDataManager, RolloutDataManager
-from rl.data.replay_buffer import BatchedReplayBuffer
+from rl.common.tree import leaves
+from rl.data import BatchedReplayBuffer, ReplayBuffer, ReplayBufferDataManager, RolloutDataManager
+from rl.data.simulator import SimulatorCollector
+from rl.envs import ensure_vec_env
 from rl.errors import DivergenceError, EnvError, UsageError
 from tests.toys import Counter, MaskedCounter, zero_act_fn, zero_actor
 
@@ -140,6 +142,25 @@ def test_no_step_waits_and_nothing_passes_through_numpy(env, options):
     assert np.isfinite(list(agent.update().values())).all()
 
 
+def test_steps_stay_on_a_device_that_has_no_values_to_read():
+    class Meta(Counters):
+        def reset(self, *, seed=None, options=None):
+            return torch.zeros(3, 1, device="meta"), {"action_mask": torch.ones(3, 3, device="meta")}
+
+        def step(self, actions):
+            assert actions.is_meta
+            obs, info = self.reset()
+            return obs, obs[:, 0], actions > 1, actions < 1, {**info, "final_obs": obs, "is_success": actions > 1}
+
+    def act(obs, state, action_mask):
+        return {"action": action_mask.int().argmax(1), "state": obs if state is None else state + obs}
+
+    collector, rows = SimulatorCollector(ensure_vec_env(Meta()), act, torch.device("meta"), 0), []
+    for _ in range(3):
+        collector.next_row(rows, lambda outputs: None)
+    assert len(rows) == 3 and all(leaf.is_meta for row in rows for leaf in leaves(row))
+
+
 @pytest.mark.parametrize(
     ("spoil", "message"),
     [
@@ -202,12 +223,20 @@ def test_a_simulator_in_the_shape_of_isaac_labs():
     assert manager.rollout() == 9 and scores(manager.episodes) == [(0, 2, 2), (1, 3, 3)]
 
 
-def test_a_simulator_with_a_state_resumes_exactly(tmp_path):
+@pytest.mark.parametrize("is_evaluated_on_itself", [False, True])
+def test_a_simulator_with_a_state_resumes_exactly(tmp_path, is_evaluated_on_itself):
     def make():
         return PointMasses(8)
 
     first = A2C(make, A2CConfig(rollout_length=32, memory="lstm", norm_rewards=True), seed=0)
-    rl.train(first, 512, tmp_path / "run", eval_period=256, eval_episodes=2, progress=False)
+    rl.train(
+        first,
+        512,
+        tmp_path / "run",
+        eval_env=first.env if is_evaluated_on_itself else None,
+        eval_episodes=2,
+        progress=False,
+    )
     assert len(rl.envs.read_episodes(tmp_path / "run" / "monitor.csv").rewards) >= 8
     second = rl.load(tmp_path / "run", make)
     for agent in first, second:

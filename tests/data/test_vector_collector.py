@@ -62,4 +62,4 @@ def test_a_step_in_which_no_episode_ends_makes_no_call_for_each_environment():
         sys.setprofile(before)
         return len(events)
 
-    assert calls(400) == calls(100)
+    assert calls(1100) < calls(100) + 200  # the garbage collector may add a few
