@@ -28,7 +28,7 @@ class LoopPosition:
         state = bookmark["loop"] if is_current else {"evaluated_steps": agent.steps, "is_paused": False}
         self.is_resumed = agent.peers.any(is_current)
         self.evaluated_steps = int(agent.peers.from_first(torch.tensor(state["evaluated_steps"])))
-        self.is_paused: bool = state["is_paused"]
+        self.is_paused = bool(state["is_paused"])
         """Whether a collection is half done."""
 
     def write_down(self) -> None:

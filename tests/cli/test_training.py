@@ -216,7 +216,7 @@ def test_seeds_stop_together_and_resume_with_those_that_had_not_begun(command, m
         assert status_of(process) == 0
     assert "error" not in Path("log").read_text() and not Path("run/seed7/checkpoints").exists()
 
-    steps = checkpoint_steps("run/seed4")[-1] + 16
+    steps = checkpoint_steps("run/seed4")[-1] // 16 * 16 + 32  # a busy machine may stop it in mid-rollout
     lines = command(*printed_command(mistake("resume", "run", "--steps", steps))).out.splitlines()
     assert sorted(line.partition(";")[0] for line in lines) == [f"run/seed{seed}: {steps:,} steps" for seed in (4, 7)]
     command(*words, "--steps", steps, "--seed", 7, "--out", "alone")
