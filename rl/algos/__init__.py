@@ -4,6 +4,7 @@ from rl.algos.agent import Agent, AgentConfig
 from rl.algos.checks import only_with
 from rl.algos.off_policy import OffPolicyAgent, OffPolicyConfig, td_loss
 from rl.algos.on_policy import OnPolicyAgent, OnPolicyConfig
+from rl.compiling.compiler import compilable
 
 __all__ = [
     "Agent",
@@ -12,6 +13,7 @@ __all__ = [
     "OffPolicyConfig",
     "OnPolicyAgent",
     "OnPolicyConfig",
+    "compilable",
     "only_with",
     "td_loss",
 ]

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from torch import Tensor
 from torch.nn.functional import mse_loss
 
-from rl.algos import OnPolicyAgent, OnPolicyConfig
+from rl.algos import OnPolicyAgent, OnPolicyConfig, compilable
 from rl.nn import Evaluation
 from rl.types import Batch, Count, Fraction, Positive, Schedule
 
@@ -42,6 +42,7 @@ class A2C(OnPolicyAgent[A2CConfig]):
         self.gradient_step(batch)
         return self.finish_update()
 
+    @compilable
     def gradient_step(self, batch: Batch) -> None:
         """Learn from one rollout."""
         self.optimizer.minimize(self.loss(batch, self.policy.evaluate(batch)))

@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import inspect
 import math
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping
@@ -14,20 +15,27 @@ from gymnasium import spaces
 from torch import Tensor, nn
 
 from rl.algos.changes import changed_settings, require_optimizers_follow, state_to_drop
-from rl.algos.checks import check_config, check_networks, require_same_spaces
+from rl.algos.checks import check_config, check_networks, library_setting, require_same_spaces
+from rl.algos.compiled import fit_compiler_to_data, make_compiler
 from rl.algos.optimizers import check_optimizer_settings, make_adam
 from rl.algos.randomness import GlobalRandomState, with_own_random_state
 from rl.algos.state import load_state, setup_of, state_of
+from rl.common.limits import networks_within_memory, require_sizes
 from rl.common.machine import Device, resolve_device
+from rl.common.processor import has_bfloat16
 from rl.common.settings import Count, Decay, Fraction, Natural, NonNegative, Positive, Schedule, checked
 from rl.common.spaces import Space, require_action_space, space_tree
 from rl.common.validation import require
+from rl.compiling.compiler import compilable
+from rl.compiling.numbers import Number, changing
+from rl.compiling.program import afterwards, outside_the_graph
 from rl.data.episodes import Episode
 from rl.data.manager import DataManager
 from rl.data.replay import ReplayBufferDataManager
-from rl.envs.ensure import EnvLike, ensure_vec_env, is_source
+from rl.envs.ensure import EnvLike, ensure_copies, ensure_vec_env, is_source
 from rl.errors import DivergenceError
 from rl.nn.architecture import Architecture, NetworkConfig, Networks
+from rl.nn.encoders import has_image
 from rl.nn.layers import evaluation_mode
 from rl.nn.optimizer import Adam, add_minimize, current_lr, parameters_of
 from rl.nn.peers import ALONE, Peers
@@ -56,6 +64,8 @@ class AgentConfig(NetworkConfig):
     """When updating between episodes: how many each environment plays first."""
     use_action_masks: bool = True
     """Obey the environment's action masks. An algorithm that can't refuses such an environment unless this is off."""
+    compile: bool = False
+    """Run each gradient step as one compiled graph. It needs a C++ compiler, and some seconds the first time."""
 
     # Not a setting here. An algorithm that learns from minibatches declares it as one.
     batch_size = cast(int | None, None)
@@ -81,7 +91,7 @@ class Agent(Generic[ConfigT, PolicyT]):
     config_class: ClassVar[type[AgentConfig]]
     action_spaces: ClassVar[tuple[type[Space], ...]]
     saved_attributes: ClassVar[tuple[str, ...]] = (
-        *("policy", "data", "generator", "seed", "env_changes", "_data_seed", "_random_state"),
+        *("policy", "data", "generator", "seed", "env_changes", "_data_seed", "_random_state", "_compiler"),
     )
     """What this class saves, beside what its parents do. It is an error if one of these can't be saved."""
     unsaved_attributes: ClassVar[tuple[str, ...]] = (
@@ -97,6 +107,11 @@ class Agent(Generic[ConfigT, PolicyT]):
         for name, method in ("collect", cls.collect), ("update", cls.update):
             if (wrapped := with_own_random_state(method)) is not method:
                 setattr(cls, name, wrapped)
+        # An override is compiled whole, with the step that it extends.
+        for name, member in list(vars(cls).items()):
+            is_step = any(hasattr(vars(parent).get(name), "is_compilable") for parent in cls.__mro__[1:])
+            if is_step and inspect.isfunction(member) and not hasattr(member, "is_compilable"):
+                setattr(cls, name, compilable(member))
 
     def __init__(
         self,
@@ -116,6 +131,7 @@ class Agent(Generic[ConfigT, PolicyT]):
             "seed", int(np.random.default_rng().integers(2**31)) if seed is None else seed, Natural
         )
         self.device = resolve_device(device)
+        require_sizes(vars(config) | {"num_envs": None})  # a vector environment may bring any number
         self.networks: Networks = checked("networks", networks or Networks(), Networks)
         self.peers = Peers.of_process_group() if distributed else ALONE
         weight_seed = int(np.random.SeedSequence(self.seed).generate_state(1)[0])
@@ -123,6 +139,7 @@ class Agent(Generic[ConfigT, PolicyT]):
         noise_seed, self._data_seed, dropout_seed = seeds
         self._random_state = GlobalRandomState(self.device, dropout_seed)
         self._acting_policy: PolicyT | None = None
+        self._compiler = make_compiler(self) if library_setting(self, "compile", False) else None
         self._is_collecting = False
         self._warned_unsaved: set[str] = set()
         self._changed_settings: dict[str, Any] = {}
@@ -132,7 +149,11 @@ class Agent(Generic[ConfigT, PolicyT]):
         self._own_env = None if self.env is env else self.env
         try:
             self._check_spaces(self.env.single_observation_space, self.env.single_action_space)
-            with torch.random.fork_rng(devices=[]):  # modules draw their first weights from the global generator
+            if config.bfloat16 == "auto":
+                has_cnn = has_image(self.env.single_observation_space) and self.networks.encoder is None
+                config = self.config = dataclasses.replace(config, bfloat16=has_cnn and has_bfloat16(self.device))
+            # Modules draw their first weights from the global generator.
+            with torch.random.fork_rng(devices=[]), networks_within_memory():
                 torch.default_generator.manual_seed(weight_seed)
                 architecture = Architecture(
                     self.env.single_observation_space, self.env.single_action_space, config, self.networks
@@ -145,6 +166,7 @@ class Agent(Generic[ConfigT, PolicyT]):
             check_networks(self, architecture)
             check_optimizer_settings(self)
             self.data = self.make_data(self._data_seed)
+            fit_compiler_to_data(self)
         except BaseException:
             Agent.close(self)
             raise
@@ -204,9 +226,13 @@ class Agent(Generic[ConfigT, PolicyT]):
     def acting_policy(self, policy: PolicyT) -> None:
         self._acting_policy = None if policy is self.policy else policy
 
+    @outside_the_graph
     def current(self, setting: float | Schedule) -> float:
         """The value now of a setting that may be a schedule."""
-        return setting(self.steps) if callable(setting) else setting
+        if isinstance(setting, Number):  # an attribute that is being recorded already
+            return setting
+        value: float = changing(lambda: setting(self.steps) if callable(setting) else setting)
+        return value
 
     def place(self, network: Network) -> Network:
         """Move a network to the agent's device."""
@@ -216,6 +242,7 @@ class Agent(Generic[ConfigT, PolicyT]):
         """Adam for these parameters or groups, with the config's optimiser settings, in step with any other ranks."""
         return make_adam(self, parameters, eps)
 
+    @afterwards
     def record(self, **values: Tensor | float) -> None:
         """Note values, whose means `report` returns. Unlike `.item()`, this doesn't wait for the device."""
         for name, value in values.items():
@@ -223,6 +250,8 @@ class Agent(Generic[ConfigT, PolicyT]):
 
     def report(self, **extra: float) -> dict[str, float]:
         """The metrics of an update: the means of what was recorded, `extra` and `lr`."""
+        if self._compiler is not None:
+            self._compiler.warn_if_unused()
         records, self._records = self._records, defaultdict(list)
         metrics = {name: _mean(values) for name, values in records.items()}
         for name, value in metrics.items():
@@ -248,7 +277,7 @@ class Agent(Generic[ConfigT, PolicyT]):
         )
         can_be_made = all(map(is_source, env if isinstance(env, list | tuple) else [env]))
         workers = self.config.workers if can_be_made else 0
-        new = ensure_vec_env(env, num_envs=self.env.num_envs if is_source(env) else None, workers=workers)
+        new = ensure_copies(env, self.env.num_envs, workers=workers)
         before = dict(vars(self))
         try:
             require_same_spaces(self.policy, new.single_observation_space, new.single_action_space)
@@ -262,6 +291,7 @@ class Agent(Generic[ConfigT, PolicyT]):
             raise
         self.data, self.config = data, dataclasses.replace(self.config, num_envs=new.num_envs, workers=workers)
         self.env_changes += 1
+        fit_compiler_to_data(self)
         for part in () if keep_optimizers else vars(self).values():
             if isinstance(part, Adam):
                 part.reset()
@@ -284,6 +314,8 @@ class Agent(Generic[ConfigT, PolicyT]):
         """Take over a `state_dict`, and bring the environments to where they were."""
         changed, self._changed_settings = self._changed_settings, {}
         dropped = state_to_drop(self, changed)
+        if self._compiler is None or state.get("_compiler") is None:
+            dropped.add("_compiler")
         load_state(self, {name: part for name, part in state.items() if name not in dropped})
         require_optimizers_follow(self, changed)
 
@@ -306,6 +338,8 @@ class Agent(Generic[ConfigT, PolicyT]):
             self._is_collecting = False
 
     def _acting(self) -> contextlib.AbstractContextManager[None]:
+        if self._compiler is not None and self._compiler.waiting and not self.data.collector.is_live:
+            self._compiler.build_waiting()  # for a background learner
         return _ALREADY_ACTING if self._is_collecting else evaluation_mode(self.acting_policy)
 
     @classmethod

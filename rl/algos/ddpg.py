@@ -7,7 +7,7 @@ import torch
 from gymnasium import spaces
 from torch import Tensor
 
-from rl.algos import OffPolicyAgent, OffPolicyConfig, only_with, td_loss
+from rl.algos import OffPolicyAgent, OffPolicyConfig, compilable, only_with, td_loss
 from rl.data import ReplayBufferDataManager
 from rl.nn import ActionNoise, Architecture, Critics, DeterministicPolicy, Target, detach
 from rl.types import Batch, NonNegative, Positive, PositiveFraction, Schedule, Tree
@@ -68,6 +68,7 @@ class DDPG(OffPolicyAgent[ConfigT, DeterministicPolicy]):
             self.gradient_step(batch)
         return self.report()
 
+    @compilable
     def gradient_step(self, batch: Batch) -> None:
         """Step the critics, then the actor and the targets."""
         features = self.critics.encoder(batch["obs"])

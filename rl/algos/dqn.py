@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.nn.functional import huber_loss
 
 from rl import LinearSchedule
-from rl.algos import OffPolicyAgent, OffPolicyConfig
+from rl.algos import OffPolicyAgent, OffPolicyConfig, compilable
 from rl.errors import UsageError
 from rl.nn import Architecture, GreedyPolicy, Target
 from rl.types import Batch, Count, Fraction, Positive, PositiveFraction, Schedule, Tree
@@ -68,6 +68,7 @@ class DQN(OffPolicyAgent[DQNConfig, GreedyPolicy]):
                 self.target.update(self.config.tau)
         return self.report(epsilon=self.current(self.config.epsilon))
 
+    @compilable
     def gradient_step(self, batch: Batch) -> None:
         """Learn from one batch."""
         self.optimizer.minimize(self.loss(batch))

@@ -14,6 +14,7 @@ from rl.common.settings import Count, Fraction, Natural, Positive, PositiveFract
 from rl.common.spaces import Space
 from rl.common.tree import Batch, Tree, leaves
 from rl.common.validation import require
+from rl.compiling.program import afterwards
 from rl.data.hindsight import Strategy
 from rl.data.replay import ReplayBufferDataManager
 from rl.data.replay_buffer import BatchedReplayBuffer, ReplayBuffer
@@ -143,14 +144,14 @@ class OffPolicyAgent(Agent[ConfigT, PolicyT]):
         """
         config, policy = self.config, self.policy
         if policy.normalizer.enabled:
-            for obs in self.data.new_observations():
+            for obs in self.data.new_observations(reader="agent"):
                 policy.normalizer.update(obs, self.peers)
         for _ in range(self._gradient_steps_due()):
             batch = self.data.sample(config.batch_size, priority_beta=self.current(config.priority_beta))
             batch["obs"], batch["next_obs"] = (policy.normalizer(batch["obs"]), policy.normalizer(batch["next_obs"]))
             batch["action"] = policy.actions.from_env(batch["action"])
             if "discount" not in batch:
-                batch["discount"] = config.gamma * (1 - batch["terminated"])
+                batch["discount"] = self.data.gamma * (1 - batch["terminated"])
             self.updates += 1
             yield batch
 
@@ -169,4 +170,8 @@ class OffPolicyAgent(Agent[ConfigT, PolicyT]):
     def prioritize(self, batch: Batch, errors: Tensor) -> None:
         """Under prioritised replay, set the batch's priorities from TD errors of shape (critics, batch)."""
         if "index" in batch:
-            self.data.update_priorities(batch["index"], errors.detach().abs().mean(0))
+            self._set_priorities(batch["index"], errors.detach().abs().mean(0))
+
+    @afterwards
+    def _set_priorities(self, index: Tensor, errors: Tensor) -> None:
+        self.data.update_priorities(index, errors)

@@ -1,5 +1,6 @@
 """What PPO and A2C have in common: an actor-critic that fills rollouts."""
 
+from contextlib import nullcontext
 from dataclasses import dataclass
 from typing import Literal, TypeVar
 
@@ -10,6 +11,7 @@ from rl.algos.agent import Agent, AgentConfig
 from rl.algos.checks import only_with
 from rl.common.settings import Count, Fraction, NonNegative, Positive, Schedule
 from rl.common.tree import Batch, Tree
+from rl.compiling.compiler import compilable
 from rl.data.rollout import RolloutDataManager
 from rl.nn.actor_critic import ActorCritic
 from rl.nn.architecture import Architecture
@@ -96,13 +98,17 @@ class OnPolicyAgent(Agent[ConfigT, ActorCritic]):
         )
 
     def collect(self) -> int:
-        with self._collecting():
+        # Between the steps of a rollout, only a subclass's `act` could change the policy.
+        is_steady = type(self).act is OnPolicyAgent.act
+        with self._collecting(), self._compiler.steady() if self._compiler and is_steady else nullcontext():
             return self.data.rollout() * self.peers.size
 
     def act(self, obs: Tree, state: Tensor | None = None, action_mask: Tensor | None = None) -> Batch:
         """The data manager's `act_fn`."""
         with self._acting():
-            return self.acting_policy.act(obs, state, action_mask, self.generator)
+            if self._acting_policy is None and not self.data.collector.is_live:
+                return self._sample_actions(obs, state, action_mask)
+            return self.acting_policy.act(obs, state, action_mask, self.generator)  # recording would stall the actor
 
     def finish_update(self, **extra: float) -> dict[str, float]:
         """Report the metrics. Statistics change only now, so the update saw observations as the actor did."""
@@ -113,6 +119,10 @@ class OnPolicyAgent(Agent[ConfigT, ActorCritic]):
             unexplained = (rollout["value_target"] - rollout["value"]).var(correction=0).item()
             extra["explained_variance"] = 1 - unexplained / variance
         return self.report(**extra)
+
+    @compilable
+    def _sample_actions(self, obs: Tree, state: Tensor | None, action_mask: Tensor | None) -> Batch:
+        return self.policy.act(obs, state, action_mask, self.generator)
 
     def _value(self, obs: Tree, state: Tensor | None = None) -> Tensor:
         with self._acting():

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import mse_loss
 
-from rl.algos import OnPolicyAgent, OnPolicyConfig
+from rl.algos import OnPolicyAgent, OnPolicyConfig, compilable
 from rl.nn import Evaluation
 from rl.types import Batch, Count, Positive, Schedule
 
@@ -68,6 +68,7 @@ class PPO(OnPolicyAgent[PPOConfig]):
         self.record(kl=approximate_kl(log_ratio), clip_fraction=is_clipped.float(), entropy=entropy)
         return self.finish_update()
 
+    @compilable
     def gradient_step(self, batch: Batch) -> tuple[Tensor, Tensor]:
         """Learn from one minibatch. Returns its log-ratios and entropies before the step."""
         evaluation = self.policy.evaluate(batch)
@@ -98,6 +99,7 @@ class PPO(OnPolicyAgent[PPOConfig]):
         limit = self.config.target_kl
         return limit is not None and self.peers.mean(self._kl(batch).item()) > 1.5 * limit
 
+    @compilable
     def _kl(self, batch: Batch) -> Tensor:
         with torch.no_grad():
             return approximate_kl(self.policy.evaluate(batch).log_prob - batch["log_prob"])

@@ -7,7 +7,7 @@ import torch
 from gymnasium import spaces
 from torch import Tensor
 
-from rl.algos import OffPolicyAgent, OffPolicyConfig, only_with, td_loss
+from rl.algos import OffPolicyAgent, OffPolicyConfig, compilable, only_with, td_loss
 from rl.nn import Architecture, Critics, SquashedGaussianPolicy, Target, detach
 from rl.types import Batch, Positive, Tree
 
@@ -66,6 +66,7 @@ class SAC(OffPolicyAgent[SACConfig, SquashedGaussianPolicy]):
             self.gradient_step(batch)
         return self.report(temperature=math.exp(self.log_temperature.item()), target_entropy=float(self.target_entropy))
 
+    @compilable
     def gradient_step(self, batch: Batch) -> None:
         """Step the critics, then the actor and the temperature, then the targets."""
         features = self.critics.encoder(batch["obs"])

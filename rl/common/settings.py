@@ -99,11 +99,15 @@ def field_docs(settings: type[Settings]) -> dict[str, str]:
     """The docstring under each field."""
     docs = {}
     for parent in reversed(settings.__mro__[:-1]):
-        definition = ast.parse(textwrap.dedent(inspect.getsource(parent))).body[0]
+        try:
+            definition = ast.parse(textwrap.dedent(inspect.getsource(parent))).body[0]
+        except (OSError, TypeError, SyntaxError):  # a user's class may have no source
+            continue
         assert isinstance(definition, ast.ClassDef)
         for statement, following in itertools.pairwise(definition.body):
-            if isinstance(statement, ast.AnnAssign) and isinstance(following, ast.Expr):
-                docs[ast.unparse(statement.target)] = " ".join(ast.literal_eval(following.value).split())
+            match statement, following:
+                case ast.AnnAssign(target=target), ast.Expr(value=ast.Constant(value=str(text))):
+                    docs[ast.unparse(target)] = " ".join(text.split())
     return docs
 
 

@@ -6,11 +6,13 @@ import torch
 from gymnasium import spaces
 from torch import Generator, Tensor
 
-from rl.common.tree import Batch, Tree
+from rl.common.tree import Batch, Tree, leaves
 from rl.nn.actions import ChoiceActions, GaussianActions
 from rl.nn.architecture import Architecture
 from rl.nn.distributions import Categorical, Gaussian
 from rl.nn.policies import Policy
+
+MANY_ENVS = 64
 
 
 class Evaluation(NamedTuple):
@@ -47,7 +49,6 @@ class ActorCritic(Policy):
         self.sequence_length, self.use_action_masks = sequence_length, use_action_masks
         if self.actor.memory is not None:
             self.state_shape = 2, self.actor.memory.state_size
-        # One pass over the finished rollout is cheaper than many small ones, unless the encoder is the cost.
         self.scores_while_acting = architecture.encoder_learns or memory is not None
 
     def evaluate(self, batch: Batch) -> Evaluation:
@@ -60,7 +61,8 @@ class ActorCritic(Policy):
     def act(self, obs: Tree, state: Tensor | None, mask: Tensor | None, generator: Generator) -> Batch:
         """Sample actions for a rollout."""
         features = self.features(obs)
-        if not self.scores_while_acting:
+        # One pass over the finished rollout is cheaper than many small ones, unless these are costly too.
+        if not self.scores_while_acting and len(leaves(features)[0]) < MANY_ENVS:
             return {"action": self.actions.to_env(self.actions(self.actor(features), mask).sample(generator))}
         output, value, state = self._actor_and_critic(features, state)
         distribution = self.actions(output, mask)

@@ -31,8 +31,8 @@ class NetworkConfig(Settings):
     """Let actor and critic use one encoder. Off-policy algorithms then train it on the critic's loss alone."""
     image_features: Count = 512
     """The size of the dense layer that ends an image encoder."""
-    bfloat16: bool = False
-    """Run the image encoder's convolutions in bfloat16. Weights stay float32."""
+    bfloat16: bool | Literal["auto"] = False
+    """Run image convolutions in bfloat16. Weights stay float32. auto does so where the hardware can."""
     norm_obs: bool = False
     """Standardise observations, other than images, by their running mean and variance."""
     critic_only: tuple[str, ...] = ()
@@ -91,7 +91,7 @@ class Architecture:
         self.observation_space, self.action_space = observation_space, action_space
         self.config, self.networks = config, networks
         require(
-            not config.bfloat16 or (has_image(observation_space) and networks.encoder is None),
+            config.bfloat16 is not True or (has_image(observation_space) and networks.encoder is None),
             "bfloat16 applies to the built-in image encoder, which this agent doesn't have: turn it off",
         )
         self.actor_space = _without_keys(observation_space, config.critic_only)
@@ -141,7 +141,7 @@ class Architecture:
             _count_features(own, space)  # lazy layers get their shapes before an optimiser sees them
             return own
         encoder = make_encoder(
-            space, image_features=config.image_features, layer_norm=config.layer_norm, bfloat16=config.bfloat16
+            space, image_features=config.image_features, layer_norm=config.layer_norm, bfloat16=config.bfloat16 is True
         )
         if orthogonal:
             init_orthogonal(encoder)

@@ -232,3 +232,77 @@ def test_only_the_critic_sees_its_keys(algo, options, tmp_path):
 def test_critic_only_is_refused_where_it_cannot_work(algo, space, keys, message):
     with pytest.raises(UsageError, match=message):
         make_agent(algo, env_for(algo, space), critic_only=keys)
+
+
+OTHER_VALUES = {
+    **{"hidden": (8,), "activation": "elu", "layer_norm": True, "share_encoder": False, "image_features": 3},
+    **{"bfloat16": True, "norm_obs": True, "critic_only": ("a",), "num_envs": 3, "lr": 0.05, "critic_lr": 0.05},
+    **{"betas": (0.1, 0.2), "weight_decay": 0.5, "gamma": 0.1, "max_grad_norm": 1e-7, "rollout_length": 16},
+    **{"lambda_": 0.1, "value_coef": 9.0, "entropy_coef": 9.0, "norm_rewards": True, "log_std": -2.0, "memory": "gru"},
+    **{"batch_size": 4, "epochs": 1, "clip_range": 1e-6, "value_clip_range": 1e-6, "target_kl": 1e-12, "tau": 0.5},
+    **{"buffer_size": 10, "learning_starts": 40, "update_period": 3, "gradient_steps": 2, "n_step": 3},
+    **{"priority_alpha": 0.9, "noise": "ou", "noise_std": 0.9, "policy_delay": 3, "target_noise_std": 0.9},
+    **{"target_noise_clip": 0.01, "temperature": 0.01, "target_entropy": 9.0, "target_entropy_share": 1.0},
+    **{"epsilon": 0.0, "target_period": 1, "memory_size": 3, "sequence_length": 2, "priority_beta": 0.0},
+    **{"noise_theta": 0.9, "episodes_per_update": 2, "hindsight": "final", "hindsight_share": 0.1},
+}
+# What a setting needs beside it to matter, and those that don't change what is learned in this environment.
+NEEDS = {
+    **dict.fromkeys(["memory_size", "sequence_length"], {"memory": "lstm", "sequence_length": 4}),
+    **{"priority_beta": {"priority_alpha": 0.9}, "noise_theta": {"noise": "ou"}, "tau": {"target_period": 1}},
+    **{"episodes_per_update": {"rollout_length": None, "update_period": None}},
+    **{"temperature": {"learn_temperature": False}, "hindsight_share": {"hindsight": "future"}},
+}
+NO_EFFECT_HERE = {"workers", "compile", "use_action_masks"}
+
+
+class Goals(toys.AnySpace):
+    def __init__(self, action_space):
+        parts = {"a": spaces.Box(0, 255, (6, 6, 1), np.uint8), "achieved_goal": VECTOR, "desired_goal": VECTOR}
+        super().__init__(copy.deepcopy(spaces.Dict(parts)), action_space)
+
+    def compute_reward(self, achieved, desired, info):
+        return -np.abs(achieved - desired).sum(-1)
+
+
+@every_algorithm
+def test_each_changed_setting_takes_effect_or_is_refused_by_name(algo):
+    env = partial(Goals, spaces.Box(-1, 1, (1,)) if algo in toys.CONTINUOUS else spaces.Discrete(3))
+    kind, baselines = ALGORITHMS[algo], {}
+
+    def resumed(saved, state, config):
+        agent = kind(env, config, seed=0)
+        agent.apply_changed_settings(saved.config.to_dict())
+        agent.load_state_dict(state)
+        learn(agent, saved.steps + 17)
+        return torch.nn.utils.parameters_to_vector(agent.policy.parameters())
+
+    fields = {field.name for field in dataclasses.fields(kind.config_class)}
+    for name in sorted(fields - NO_EFFECT_HERE):
+        needs = {key: value for key, value in NEEDS.get(name, {}).items() if key in fields}
+        if repr(needs) not in baselines:
+            saved = make_agent(algo, env, image_features=4, lr=0.01, **needs)
+            learn(saved, 16)
+            baselines[repr(needs)] = saved, saved.state_dict(), resumed(saved, saved.state_dict(), saved.config)
+        saved, state, unchanged = baselines[repr(needs)]
+        value = OTHER_VALUES[name] if name in OTHER_VALUES else {True: False, False: True}[vars(saved.config)[name]]
+        try:
+            changed = resumed(saved, state, dataclasses.replace(saved.config, **{name: value}))
+        except UsageError as error:
+            assert name in str(error) and ": " in str(error)
+        else:
+            assert not torch.equal(changed, unchanged), name
+
+
+def test_a_changed_temperature_or_rate_holds_or_is_refused(tmp_path):
+    agent = make_agent("sac", "Pendulum-v1", learn_temperature=False, temperature=0.2)
+    learn(agent, 16)
+    rl.save(agent, tmp_path)
+    loaded = rl.load(tmp_path, config=dataclasses.replace(agent.config, temperature=0.01))
+    assert learn(loaded, 18)["temperature"] == pytest.approx(0.01)
+    with pytest.raises(UsageError, match="temperature is only where a learned one starts"):
+        rl.load(tmp_path, config=dataclasses.replace(agent.config, temperature=0.01, learn_temperature=True))
+    agent.actor_optimizer.param_groups[0]["lr"] = agent.critic_optimizer.param_groups[0]["lr"] = 0.5
+    rl.save(agent, tmp_path)
+    with pytest.raises(UsageError, match="lr can't take effect"):
+        rl.load(tmp_path, config=dataclasses.replace(agent.config, lr=0.1))

@@ -1,0 +1,199 @@
+"""Decides, for each call of a compilable method, between a compiled graph and plain Python."""
+
+import contextlib
+import functools
+import time
+import warnings
+from collections import Counter
+from collections.abc import Callable, Iterator
+from typing import Any, TypeVar, cast
+
+import torch
+from torch import Tensor
+
+from rl.compiling import backend
+from rl.compiling.dependencies import CONSTANTS
+from rl.compiling.graph import NotCompilable
+from rl.compiling.numbers import this_thread
+from rl.compiling.program import NeedsEagerStep, Program, Runner
+
+Method = TypeVar("Method", bound=Callable[..., Any])
+ACTING = "_sample_actions"
+MOST_GRAPHS = 8  # for one method in one environment
+MOST_PROGRAMS = 8
+MANY_RECORDINGS = 100
+
+
+def compilable(method: Method) -> Method:
+    """Marks an agent's method as a step that `compile=True` turns into one graph, with all that it calls.
+
+    It takes and returns tensors, in any dicts, lists and tuples. Its results carry no gradient.
+    """
+
+    @functools.wraps(method)
+    def wrapper(agent: Any, /, *args: Any, **kwargs: Any) -> Any:
+        compiler = agent._compiler
+        if compiler is None or this_thread.recording is not None:
+            return method(agent, *args, **kwargs)
+        return compiler.call(method, agent, args, kwargs)
+
+    vars(wrapper)["is_compilable"] = True
+    return cast(Method, wrapper)
+
+
+class Compiler:
+    """Whether a call is compiled follows from the agent's state and from this object's, so that a resume is exact.
+
+    `announce` gets a line before and after each compilation. While `must_wait()`, a graph that is not ready is left
+    for `build_waiting`, and its step runs eagerly. With `only_rows`, batches of other sizes run eagerly.
+    """
+
+    def __init__(self, device: torch.device, must_wait: Callable[[], bool], in_background: Callable[[], bool]) -> None:
+        backend.require_compiler(device)
+        self.announce: Callable[[str], None] = lambda line: None
+        self.only_rows: int | None = None
+        self.seconds = 0.0
+        self.compiled_calls = 0
+        self.waiting: list[tuple[str, Program]] = []
+        self._device, self._must_wait, self._in_background = device, must_wait, in_background
+        self._refusals: dict[str, str] = {}  # by method, why it runs eagerly
+        self._graphs: dict[str, list[str]] = {}  # by method, the digests of its graphs
+        self._programs: dict[tuple[Any, ...], list[Program]] = {}
+        self._runners: dict[tuple[str, int, bool], Runner] = {}
+        self._recordings: Counter[str] = Counter()
+        self._warned: set[str] = set()
+        self._steady_period: object = None
+        self._has_seen_a_step = False
+
+    def call(self, method: Callable[..., Any], agent: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        name = method.__qualname__
+        tensors: list[Tensor] = []
+        self._has_seen_a_step = self._has_seen_a_step or method.__name__ != ACTING
+        if name not in self._refusals:
+            try:
+                modes = torch.is_grad_enabled(), torch.is_autocast_enabled(self._device.type), torch.get_num_threads()
+                key = (
+                    method,
+                    modes,
+                    self._in_background(),
+                    _signature(args, tensors),
+                    _signature(kwargs, tensors) if kwargs else None,
+                )
+                for program in self._programs.get(key, ()):
+                    if program.holds(self._steady_period):
+                        break
+                else:
+                    program = self._prepare(key, agent, args, kwargs, tensors)
+            except NeedsEagerStep:
+                return method(agent, *args, **kwargs)
+            except NotCompilable as reason:
+                self._refusals[name] = str(reason)
+            else:
+                if program.runner is not None:
+                    self.compiled_calls += 1
+                    return program.run(tensors, args)
+        if name in self._refusals:
+            self._warn_once(name, f"{name} is not compiled, because {self._refusals[name]}. It runs eagerly")
+        return method(agent, *args, **kwargs)
+
+    @contextlib.contextmanager
+    def steady(self) -> Iterator[None]:
+        """For a stretch in which nothing changes the networks' structure, so that one check of it is enough."""
+        self._steady_period = object()
+        try:
+            yield
+        finally:
+            self._steady_period = None
+
+    def warn_if_unused(self) -> None:
+        if not self._has_seen_a_step:
+            cure = "call gradient_step there, or a method of your own under @rl.algos.compilable"
+            self._warn_once("unused", f"update() is not compiled, because it calls no compilable method: {cure}")
+
+    def build_waiting(self) -> None:
+        while self.waiting:
+            name, program = self.waiting.pop(0)
+            try:
+                self._build(name, program)
+            except NotCompilable as reason:
+                self._refusals[name] = str(reason)
+
+    def forget_graph_counts(self) -> None:
+        """A new environment may well need new graphs."""
+        self._graphs = {}
+        self._programs = {}
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"refusals": dict(self._refusals), "graphs": {name: list(known) for name, known in self._graphs.items()}}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self._refusals, self._programs = dict(state["refusals"]), {}
+        self._graphs = {name: list(known) for name, known in state["graphs"].items()}
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_programs": {}, "_runners": {}, "waiting": []}
+
+    def _prepare(self, key: tuple[Any, ...], agent: Any, args: Any, kwargs: Any, tensors: list[Tensor]) -> Program:
+        method, name = key[0], key[0].__qualname__
+        is_batch = bool(args) and type(args[0]) is dict and "obs" in args[0]
+        if is_batch and self.only_rows == 0:
+            raise NotCompilable("its batches are whole episodes, whose length varies: set rollout_length")
+        if is_batch and self.only_rows is not None and len(tensors[0]) != self.only_rows:
+            raise NeedsEagerStep
+        programs = self._programs.setdefault(key, [])
+        self._recordings[name] += 1
+        if self._recordings[name] >= MANY_RECORDINGS and self._recordings[name] * 20 > self.compiled_calls and programs:
+            cause = programs[0].watch.first_change() or "a number that it branches on"
+            self._warn_once(
+                f"slow {name}", f"{name} is slow to compile, because {cause} keeps changing: change tensors in place"
+            )
+        program = Program(method, agent, args, kwargs, self._device)
+        graphs = self._graphs.setdefault(name, [])
+        if program.graph.digest not in graphs:
+            if len(graphs) == MOST_GRAPHS:
+                cause = (
+                    programs and programs[0].watch.first_change()
+                ) or "a shape, or a number that Python computes with,"
+                raise NotCompilable(f"{cause} keeps changing, and it has had {MOST_GRAPHS} graphs")
+            graphs.append(program.graph.digest)
+        programs[:] = [program, *programs[: MOST_PROGRAMS - 1]]
+        if self._runner_key(program) not in self._runners and self._must_wait():
+            self.waiting.append((name, program))
+        else:
+            self._build(name, program)
+        return program
+
+    def _build(self, name: str, program: Program) -> None:
+        key = self._runner_key(program)
+        if key not in self._runners:
+            started, is_new = time.perf_counter(), not backend.is_cached(program.graph)
+            if is_new:
+                self.announce(f"compiling {name}; later runs load it from the cache")
+            self._runners[key] = backend.load(program.graph, self._in_background())
+            seconds = time.perf_counter() - started
+            self.seconds += seconds
+            self.announce(f"compiled {name} in {seconds:.1f} s" + ("" if is_new else ", from the cache"))
+        program.runner = self._runners[key]
+
+    def _runner_key(self, program: Program) -> tuple[str, int, bool]:
+        return program.graph.digest, torch.get_num_threads(), self._in_background()
+
+    def _warn_once(self, topic: str, message: str) -> None:
+        if topic not in self._warned:
+            self._warned.add(topic)
+            warnings.warn(message, stacklevel=4)
+
+
+def _signature(value: Any, tensors: list[Tensor]) -> Any:
+    """All about a call's arguments but the tensors' values. Those are added to `tensors`."""
+    kind = type(value)
+    if kind is Tensor:
+        tensors.append(value)
+        return value.shape, value.stride(), value.dtype, value.requires_grad, value.is_cpu
+    if kind is dict:
+        return tuple(value), *[_signature(item, tensors) for item in value.values()]
+    if kind is tuple or kind is list:
+        return kind, *[_signature(item, tensors) for item in value]
+    if value is None or isinstance(value, CONSTANTS):
+        return kind, value
+    raise NotCompilable(f"it is given a {kind.__name__}, and a graph takes only tensors and numbers")

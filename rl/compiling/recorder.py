@@ -1,0 +1,279 @@
+"""Runs a step once, and notes each of torch's operations, those of the backward pass and the optimiser included."""
+
+import contextlib
+import functools
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from rl.compiling.graph import (
+    SUM_OVER_RANKS,
+    Graph,
+    Input,
+    NotCompilable,
+    Operation,
+    Slot,
+    as_list,
+    define_sum_over_ranks,
+    instances,
+    substitute,
+)
+from rl.compiling.numbers import DEPENDS_ON_A_TENSOR, Number, call_with_numbers, changing
+
+aten = torch.ops.aten
+MOST_NUMBERS = 256
+MOST_OPERATIONS = 20_000
+IN_PLACE_DRAWS = {
+    "normal_",
+    "uniform_",
+    "exponential_",
+    "bernoulli_",
+    "random_",
+    "cauchy_",
+    "log_normal_",
+    "geometric_",
+}
+FRESH_DRAWS = {"rand", "randn", "randint", "randperm", "normal", "rand_like", "randn_like", "randint_like"}
+Draw = Callable[[], Tensor]
+
+
+class Recorder(TorchDispatchMode):
+    """`arguments` and `held` are the tensors that the step may read. What it writes to them is undone by `undo`.
+
+    Random numbers are not part of the graph. They are `draws` to make before it runs, by the very calls that the step
+    made, so that the compiled step gets the same numbers as the eager one.
+    """
+
+    def __init__(
+        self, arguments: Sequence[Tensor], held: Sequence[Tensor], generators: Sequence[Any], device: torch.device
+    ) -> None:
+        super().__init__()  # type: ignore[no-untyped-call]
+        self.graph = Graph()
+        self.conditions: list[tuple[Callable[[], Any], Any]] = []
+        self.afterwards: list[tuple[Callable[..., None], Any, Any]] = []
+        self.numbers: list[Callable[[], float]] = []
+        self.draws: list[Draw] = []
+        self.held: list[Tensor] = []  # those that the graph reads
+        self.old_gradients: set[int] = set()
+        self.problem: NotCompilable | None = None  # kept, in case the step catches it
+        self._generators = generators
+        self._may_read = {id(tensor) for tensor in held}
+        self._slots: dict[int, Slot] = {}
+        self._alive: list[Tensor] = []  # so that no id is used twice
+        self._originals: list[tuple[Tensor, Tensor]] = []
+        self._written: set[int] = set()
+        self._inputs: dict[str, list[Input]] = {"argument": [], "draw": [], "numbers": [], "held": []}
+        self._number_values = torch.zeros(MOST_NUMBERS, dtype=torch.float64, device=device)
+        for tensor in arguments:
+            self._add_input("argument", tensor)
+
+    def __torch_dispatch__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        try:
+            return self._record(function, args, kwargs or {})
+        except NotCompilable as problem:
+            self.problem = problem
+            raise
+
+    def number_input(self, compute: Callable[[], float], value: float) -> Tensor:
+        if len(self.numbers) == MOST_NUMBERS:
+            raise NotCompilable(f"it uses over {MOST_NUMBERS} numbers that may change")
+        if not self.numbers:
+            self._add_input("numbers", self._number_values, keep_original=False)
+        self.numbers.append(compute)
+        with _unrecorded():
+            self._number_values[len(self.numbers) - 1] = value
+        return self._number_values[len(self.numbers) - 1]
+
+    def output(self, tensor: Tensor) -> Slot:
+        """The place of `tensor` among the graph's outputs."""
+        slot = self._slot_of(tensor)
+        if slot not in self.graph.outputs:
+            self.graph.outputs.append(slot)
+        return Slot(self.graph.outputs.index(slot))
+
+    def finish(self) -> Graph:
+        """The inputs are the arguments, the draws, the numbers if there are any, and the held tensors."""
+        self.graph.inputs = [entry for entries in self._inputs.values() for entry in entries]
+        self.graph.passed_inputs = len(self.graph.inputs) - len(self.held)
+        arguments = self._originals[: len(self._inputs["argument"])]
+        self.graph.written_inputs = [i for i, (tensor, _) in enumerate(arguments) if _storage(tensor) in self._written]
+        spans = sorted((*_span(tensor), index) for index, (tensor, _) in enumerate(self._originals) if tensor.numel())
+        end = 0
+        for start, stop, index in spans:
+            if start < end and _storage(self._originals[index][0]) in self._written:
+                raise NotCompilable("it changes a tensor that shares its memory with another: clone one of them")
+            end = max(end, stop)
+        return self.graph
+
+    def undo(self) -> None:
+        for tensor, original in self._originals:
+            if not torch.equal(tensor, original):  # batch norm's writes are not declared
+                tensor.data.copy_(original)
+
+    def _record(self, function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        if function.namespace == "profiler":
+            return function(*args, **kwargs)
+        _require_static(function, args)
+        if len(self.graph.operations) > MOST_OPERATIONS:
+            raise NotCompilable(f"it has over {MOST_OPERATIONS:,} operations")
+        if function is aten.lift_fresh.default:  # torch.tensor([...])
+            constant = args[0].tolist(), args[0].dtype, args[0].device
+            self.graph.operations.append(Operation("constant", constant, {}, [self._new_slot(args[0])]))
+            return args[0]
+        if torch.Tag.nondeterministic_seeded in function.tags and not _never_draws(function, args, kwargs):
+            return self._draw(function, args, kwargs)
+        slots = substitute((args, kwargs), Tensor, self._slot_of)
+        for parameter, value in zip(function._schema.arguments, args, strict=False):
+            if parameter.alias_info is not None and parameter.alias_info.is_write:
+                self._written.update(map(_storage, instances(value, Tensor)))
+        self._written.update(map(_storage, instances(kwargs.get("out"), Tensor)))
+        # Ranks record at different times, so nothing is sent now.
+        result = args[0].clone() if str(function) == SUM_OVER_RANKS else function(*args, **kwargs)
+        results = [self._new_slot(each) if isinstance(each, Tensor) else None for each in as_list(result)]
+        self.graph.operations.append(Operation(str(function), slots[0], slots[1], results))
+        return result
+
+    def _draw(self, function: Any, args: Any, kwargs: dict[str, Any]) -> Tensor:
+        name, generator = function.overloadpacket.__name__, kwargs.get("generator")
+        takes_shape = name in IN_PLACE_DRAWS or name.endswith("_like")
+        if name not in IN_PLACE_DRAWS | FRESH_DRAWS or instances((args[takes_shape:], kwargs), Tensor):
+            raise NotCompilable(f"it draws with torch.{name}, whose result depends on a tensor")
+        if generator is not None:
+            generator = next((known for known in self._generators if known._cdata == generator._cdata), None)
+            if generator is None:
+                raise NotCompilable("it makes a random generator: make that in build()")
+            kwargs = kwargs | {"generator": generator}
+        if takes_shape:
+            target, args = args[0], (torch.empty_like(args[0]), *args[1:])
+        draw: Draw = functools.partial(function, *args, **kwargs)
+        self.draws.append(draw)
+        device = args[0].device if takes_shape else kwargs.get("device") or torch.device("cpu")
+        source = generator or _default_generator(device)
+        before = source.get_state()
+        values = draw().clone()
+        source.set_state(before)
+        self._add_input("draw", values, keep_original=False)
+        result: Tensor = (
+            self._record(aten.copy_.default, (target, values), {})
+            if name in IN_PLACE_DRAWS
+            else self._record(aten.clone.default, (values,), {})
+        )
+        return result
+
+    def _slot_of(self, tensor: Tensor) -> Slot:
+        if id(tensor) in self.old_gradients:
+            raise NotCompilable("it reads, or adds to, a .grad from before the step")
+        if id(tensor) not in self._slots:
+            if id(tensor) not in self._may_read:
+                raise NotCompilable(f"it reads a tensor of shape {tuple(tensor.shape)} that the agent doesn't hold")
+            self.held.append(tensor)
+            self._add_input("held", tensor)
+        return self._slots[id(tensor)]
+
+    def _new_slot(self, tensor: Tensor) -> Slot:
+        self._alive.append(tensor)
+        slot = self._slots[id(tensor)] = Slot(len(self._alive))
+        return slot
+
+    def _add_input(self, kind: str, tensor: Tensor, keep_original: bool = True) -> None:
+        if tensor.layout != torch.strided:
+            raise NotCompilable("it reads a sparse tensor")
+        entry = Input(self._new_slot(tensor), tuple(tensor.shape), tensor.stride(), tensor.dtype, tensor.device)
+        self._inputs[kind].append(entry)
+        if keep_original:
+            self._originals.append((tensor, tensor.detach().clone()))
+
+
+class Rewriter(TorchFunctionMode):
+    """Replaces the calls that would leave the graph by ones that stay in it."""
+
+    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs, name = kwargs or {}, getattr(function, "__name__", "")
+        if function is Tensor.item:
+            with _unrecorded():
+                value = args[0].item()
+            tensor = args[0].detach().reshape(())
+            return Number(value, tensor=tensor.to(torch.float64 if isinstance(value, float) else torch.long, copy=True))
+        if name in ("_fused_adam_", "_fused_adamw_") and kwargs.get("grad_scale") is None:
+            return _adam(*args, **kwargs, decoupled=name == "_fused_adamw_")
+        if function is torch.distributed.all_reduce:
+            if kwargs.get("op") != torch.distributed.ReduceOp.SUM or kwargs.get("group") or kwargs.get("async_op"):
+                raise NotCompilable("it calls torch.distributed for more than a sum over all ranks")
+            define_sum_over_ranks()
+            args[0].copy_(torch.ops.plain_rl.sum_over_ranks(args[0]))
+            return None
+        if instances((args, kwargs), Number):
+            return call_with_numbers(function, args, kwargs)
+        return function(*args, **kwargs)
+
+
+def _adam(
+    parameters: list[Tensor],
+    gradients: list[Tensor],
+    means: list[Tensor],
+    squares: list[Tensor],
+    largest_squares: list[Tensor],
+    steps: list[Tensor],
+    *,
+    lr: Any,
+    decoupled: bool,
+    **options: Any,
+) -> None:
+    """torch's fused Adam, written out so that the compiler can fuse it with the rest."""
+    beta1, beta2, decay = options["beta1"], options["beta2"], options["weight_decay"]
+    rate = changing(lambda: lr) if type(lr) is float else lr  # as an input, so that runs at any rate share a graph
+    step = torch.stack(steps).double()
+    step_sizes = aten.unbind_copy.int((rate / (1 - beta1**step)).float())
+    corrections = aten.unbind_copy.int((1 - beta2**step).rsqrt().float())
+    for index, (parameter, gradient, mean, square) in enumerate(
+        zip(parameters, gradients, means, squares, strict=True)
+    ):
+        gradient = -gradient if options["maximize"] else gradient
+        if decay and decoupled:
+            parameter.mul_(1 - rate * decay)
+        elif decay:
+            gradient = gradient + decay * parameter
+        mean.copy_(beta1 * mean + (1 - beta1) * gradient)
+        square.copy_(beta2 * square + (1 - beta2) * gradient * gradient)
+        if options["amsgrad"]:
+            square = largest_squares[index].copy_(torch.maximum(largest_squares[index], square))
+        parameter.sub_(step_sizes[index] * mean / (square.sqrt() * corrections[index] + options["eps"]))
+
+
+def _require_static(function: Any, args: Any) -> None:
+    if function.namespace not in ("aten", "plain_rl"):
+        raise NotCompilable(f"it calls {function}, which is not one of torch's own operations")
+    if torch.Tag.data_dependent_output in function.tags:
+        raise NotCompilable(DEPENDS_ON_A_TENSOR)
+    is_masked = function is not aten.index.Tensor or any(i is not None and i.dtype == torch.bool for i in args[1])
+    if torch.Tag.dynamic_output_shape in function.tags and is_masked:
+        raise NotCompilable(f"the shape that {function} gives depends on a tensor's values: use torch.where")
+
+
+def _never_draws(function: Any, args: Any, kwargs: dict[str, Any]) -> bool:
+    """Attention is marked as random, for its dropout."""
+    given = dict(zip((parameter.name for parameter in function._schema.arguments), args, strict=False)) | kwargs
+    return "attention" in str(function) and not given.get("dropout_p")
+
+
+def _default_generator(device: torch.device) -> torch.Generator:
+    return torch.cuda.default_generators[device.index or 0] if device.type == "cuda" else torch.default_generator
+
+
+@contextlib.contextmanager
+def _unrecorded() -> Iterator[None]:
+    with torch._C._DisableTorchDispatch(), torch._C.DisableTorchFunction():
+        yield
+
+
+def _storage(tensor: Tensor) -> int:
+    return tensor.untyped_storage().data_ptr()
+
+
+def _span(tensor: Tensor) -> tuple[int, int]:
+    last = sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
+    return tensor.data_ptr(), tensor.data_ptr() + (last + 1) * tensor.element_size()
