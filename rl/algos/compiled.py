@@ -3,11 +3,15 @@
 import functools
 from typing import TYPE_CHECKING
 
+import torch
+
 from rl.common.validation import require
 from rl.compiling.compiler import ACTING, Compiler
 
 if TYPE_CHECKING:
-    from rl.algos.agent import AnyAgent
+    from rl.algos.agent import AgentConfig, AnyAgent
+
+REPLAY_STEPS_TO_GAIN, ROLLOUT_STEPS_TO_GAIN = 30_000, 75_000
 
 
 def make_compiler(agent: "AnyAgent") -> Compiler:
@@ -22,6 +26,24 @@ def make_compiler(agent: "AnyAgent") -> Compiler:
 def has_compilable_step(algo: "type[AnyAgent]") -> bool:
     members = [item for parent in algo.__mro__ for item in vars(parent).items()]
     return any(hasattr(member, "is_compilable") and name != ACTING for name, member in members)
+
+
+def compiler_of(agent: "AnyAgent") -> Compiler | None:
+    return agent._compiler
+
+
+def gains_from_compiling(algo: "type[AnyAgent]", config: "AgentConfig", steps: int, device: torch.device) -> bool:
+    """Whether a run of `steps` takes enough gradient steps to win back the half minute that compiling takes."""
+    settings, envs = vars(config), config.num_envs or 1
+    if device.type not in ("cpu", "cuda") or not has_compilable_step(algo):
+        return False
+    if "buffer_size" in settings:
+        period, each_update = settings["update_period"], settings["gradient_steps"]
+        per_transition = each_update / (period * envs) if period and each_update else 0.0 if each_update else 1.0
+        return bool((steps - settings["learning_starts"]) * per_transition >= REPLAY_STEPS_TO_GAIN)
+    rollout = (settings.get("rollout_length") or 0) * envs
+    batch = min(config.batch_size or rollout, rollout) or config.batch_size
+    return bool(batch and steps * settings.get("epochs", 1) / batch >= ROLLOUT_STEPS_TO_GAIN)
 
 
 def fit_compiler_to_data(agent: "AnyAgent") -> None:

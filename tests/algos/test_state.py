@@ -248,7 +248,7 @@ OTHER_VALUES = {
 }
 # What a setting needs beside it to matter, and those that don't change what is learned in this environment.
 NEEDS = {
-    **dict.fromkeys(["memory_size", "sequence_length"], {"memory": "lstm", "sequence_length": 4}),
+    **{name: {"memory": "lstm", "sequence_length": 4} for name in ("memory", "memory_size", "sequence_length")},
     **{"priority_beta": {"priority_alpha": 0.9}, "noise_theta": {"noise": "ou"}, "tau": {"target_period": 1}},
     **{"episodes_per_update": {"rollout_length": None, "update_period": None}},
     **{"temperature": {"learn_temperature": False}, "hindsight_share": {"hindsight": "future"}},
