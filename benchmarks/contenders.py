@@ -24,6 +24,17 @@ class Ours:
             self.agent.collect()
             self.agent.update()
 
+    @property
+    def gradient_steps(self):
+        optimizer = vars(self.agent).get("critic_optimizer") or self.agent.optimizer
+        return int(optimizer.state_dict()["step"])
+
+    def weight_shapes(self):
+        import torch
+
+        networks = torch.nn.ModuleList(part for part in vars(self.agent).values() if isinstance(part, torch.nn.Module))
+        return [tuple(parameter.shape) for parameter in networks.parameters()]
+
     def act(self, obs):
         return self.agent.policy(obs).action.detach().numpy()
 
@@ -35,9 +46,11 @@ class Peer:
         import torch
         from stable_baselines3.common.vec_env import DummyVecEnv, VecNormalize
 
+        from rl.run import tune_process
         from rl.run.algorithms import ALGORITHMS
 
-        torch.set_num_threads(threads)
+        tune_process(threads)  # the same threads, allocator and garbage collector as ours
+        self.is_jax = library == "sbx"
         config = ALGORITHMS[algo].config_class.from_dict(settings)
         env = DummyVecEnv([make_env] * (config.num_envs or 1))
         norm_rewards = getattr(config, "norm_rewards", False)
@@ -78,6 +91,30 @@ class Peer:
 
     def train_until(self, steps):
         self.model.learn(steps - self.steps, reset_num_timesteps=False)
+        if self.is_jax:
+            import jax
+
+            jax.block_until_ready(self.model.policy.actor_state.params)
+
+    @property
+    def gradient_steps(self):
+        policy = self.model.policy
+        if self.is_jax:
+            return int(policy.actor_state.step)
+        optimizer = policy.critic.optimizer if hasattr(policy, "critic") else policy.optimizer
+        return int(next(iter(optimizer.state.values()))["step"])
+
+    def weight_shapes(self):
+        policy = self.model.policy
+        if not self.is_jax:
+            return [tuple(weight.shape) for name, weight in policy.named_parameters() if "_target" not in name]
+        import jax
+
+        shapes = [leaf.shape for leaf in jax.tree.leaves(policy.actor_state.params)]
+        if hasattr(policy, "vf_state"):
+            return shapes + [leaf.shape for leaf in jax.tree.leaves(policy.vf_state.params)]
+        # Its critics are stacked along a first axis.
+        return shapes + [leaf.shape[1:] for leaf in jax.tree.leaves(policy.qf_state.params) for _ in range(len(leaf))]
 
     def act(self, obs):
         obs = self.env.normalize_obs(obs) if hasattr(self.env, "normalize_obs") else obs
