@@ -8,12 +8,14 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+from rl.algos.compiled import has_compilable_step
 from rl.cli import arguments, running
 from rl.common.limits import require_sizes
 from rl.common.machine import resolve_device, thread_limit
 from rl.common.settings import Positive, Schedule, checked
 from rl.common.spaces import space_from_json
 from rl.common.validation import require
+from rl.compiling.backend import require_compiler
 from rl.run import launch
 from rl.run.checkpoint_format import CHECKPOINTS, Checkpoint, find_checkpoint, numbered_checkpoints
 from rl.run.checkpoints import make_agent, restore
@@ -30,6 +32,7 @@ def add_commands(commands: Any) -> None:
     parser.add_argument("--lr", help="a new learning rate or schedule, for a run that outlasts its own")
     parser.add_argument("--device", help="(default: the run's)")
     parser.add_argument("--threads", type=arguments.count, help="(default: the run's)")
+    parser.add_argument("--compile", action=argparse.BooleanOptionalAction, help="(default: as the run has it)")
     arguments.add_own_class(parser)
     arguments.add_stored_env(parser)
     parser.set_defaults(run=resume)
@@ -61,6 +64,8 @@ def resume(args: argparse.Namespace) -> int:
             saved, threads = checkpoint.manifest if checkpoint else told, told["threads"]
             if (threads, agent.peers.size) != (saved["threads"], saved["world_size"]):
                 warnings.warn("the number of threads or ranks has changed, so the resume is not exact", stacklevel=1)
+            if told["config"].get("compile", False) != saved["config"].get("compile", False):
+                warnings.warn("compiled steps round differently, so the resume is not exact", stacklevel=1)
             if args.threads is None and threads > thread_limit():
                 warnings.warn(
                     f"an exact resume needs the run's {threads} threads, though this machine or OMP_NUM_THREADS allows "
@@ -78,7 +83,7 @@ def resume(args: argparse.Namespace) -> int:
 def _resume_seeds(folders: list[Path], args: argparse.Namespace) -> int:
     require(not launch.is_under_torchrun(), "seeds start their own processes: resume them without torchrun")
     arguments.own_code_of(read_run(folders[0]), args, to_train=True)
-    if args.steps or args.lr or args.device or args.threads:
+    if args.steps or args.lr or args.device or args.threads or args.compile is not None:
         for folder in folders:  # now, because a seed that waits for a core may never start
             with locked(folder):
                 _tell(folder, _read(folder, args, only="policy")[1], args)
@@ -92,7 +97,9 @@ def _read(folder: Path, args: argparse.Namespace, only: str | None) -> tuple[Che
     require(has_checkpoints or _has_not_begun(folder, run), f"{folder} has lost its checkpoints: restore them")
     checkpoint = find_checkpoint(folder, only) if has_checkpoints else None
     told = dict(as_last_told(folder, checkpoint) if checkpoint else run)
-    told["config"] = told["config"] | ({} if args.lr is None else {"lr": args.lr})
+    told["config"] = told["config"] | {
+        name: value for name in ("lr", "compile") if (value := vars(args)[name]) is not None
+    }
     told["threads"], told["device"] = args.threads or told["threads"], args.device or told["device"]
     if args.device == "auto":
         config = stored_config(told, arguments.own_code_of(told, args, to_train=True)[0], to_train=False)
@@ -104,8 +111,11 @@ def _read(folder: Path, args: argparse.Namespace, only: str | None) -> tuple[Che
 
 def _tell(folder: Path, told: Mapping[str, Any], args: argparse.Namespace) -> None:
     """Store the command's changes, but none that can't work."""
-    stored_config(told, arguments.own_code_of(told, args, to_train=True)[0], to_train=True)
-    resolve_device(told["device"])
+    algo, device = arguments.own_code_of(told, args, to_train=True)[0], resolve_device(told["device"])
+    stored_config(told, algo, to_train=True)
+    if args.compile:
+        require(has_compilable_step(algo), f"{algo.__name__} has no step to compile: leave out --compile")
+        require_compiler(device)
     tell_run(folder, told, args.steps if (args.steps or 0) > (told["steps"] if "files" in told else 0) else None)
 
 

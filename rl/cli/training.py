@@ -2,6 +2,7 @@
 
 import argparse
 import contextlib
+import dataclasses
 import functools
 import re
 import sys
@@ -12,12 +13,15 @@ from typing import Any
 import torch
 from gymnasium import spaces
 
+from rl.algos.agent import AgentConfig
+from rl.algos.compiled import gains_from_compiling
 from rl.algos.discrete_sac import DiscreteSAC
 from rl.algos.sac import SAC
 from rl.cli import arguments, running
 from rl.common.limits import networks_within_memory, require_sizes
 from rl.common.spaces import Space
 from rl.common.validation import require
+from rl.compiling.backend import obstacle
 from rl.envs.ensure import ensure_vec_env
 from rl.envs.recipe import EnvRecipe
 from rl.run import launch
@@ -78,6 +82,9 @@ def train(args: argparse.Namespace) -> int:
     asked, look_at_env = args.device or file.run.get("device", "auto"), functools.partial(_look_at, recipe)
     device_name, choice = running.device_of(asked, config, look_at_env, background=options.background)
     with launch.process_group(device_name) as device:
+        if "compile" not in file.agent | agent_flags:
+            config, remark = _compiled_if_it_pays(algo, config, steps // launch.world_size(), device)
+            choice = "\n".join(filter(None, [choice, remark]))
         tune_process(1)  # the first weights depend on the thread count
         with networks_within_memory():
             agent = algo(recipe, config, seed=seed, device=device, distributed=launch.is_under_torchrun())
@@ -98,6 +105,17 @@ def train(args: argparse.Namespace) -> int:
         print(choice, file=sys.stderr)
     flags = [f"--env={recipe.id}", *arguments.env_arg_flags(env_args), *[f"--algo={args.algo}"] * (":" in args.algo)]
     return running.resume_side_by_side(list(folders.values()), flags, args.results)
+
+
+def _compiled_if_it_pays(algo: type[AnyAgent], config: Any, steps: int, device: torch.device) -> tuple[Any, str]:
+    """The config, and a line that explains it. A class whose config declares `compile` decides for itself."""
+    is_ours = config.__dataclass_fields__["compile"] is AgentConfig.__dataclass_fields__["compile"]
+    if not is_ours or config.compile or not gains_from_compiling(algo, config, steps, device):
+        return config, ""
+    if problem := obstacle(device):
+        return config, f"{problem}; running eagerly"
+    remark = "compiling the gradient step, which pays in a run this long; --no-compile turns that off"
+    return dataclasses.replace(config, compile=True), remark
 
 
 def _look_at(recipe: EnvRecipe) -> tuple[Space, torch.device | None]:

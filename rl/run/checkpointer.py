@@ -16,7 +16,7 @@ from rl.errors import CheckpointError
 from rl.files.atomic import retry_while_held
 from rl.files.text import PathLike
 from rl.nn.peers import ALONE
-from rl.run.checkpoint_format import CHECKPOINTS, MANIFEST, delete_checkpoint, numbered_checkpoints, open_checkpoint
+from rl.run.checkpoint_format import CHECKPOINTS, MANIFEST, delete_checkpoint, open_checkpoint
 from rl.run.checkpoints import save_as
 from rl.run.description import describe
 from rl.run.run_folder import join_run, keep_description_current, require_in_place
@@ -119,9 +119,9 @@ class Checkpointer:
         self._interim, self._seconds_to_save = None, time.monotonic() - started
 
     def _prune(self) -> None:
-        found = numbered_checkpoints(self._folder / CHECKPOINTS)
-        ours = [path for path in found if len(path.name) >= DIGITS and not path.is_symlink()]
-        earlier = [path for path in ours if int(path.name) <= self._agent.steps]
+        found = (self._folder / CHECKPOINTS).glob("[0-9]" * DIGITS + "*")  # half-deleted and emptied ones too
+        ours = {int(path.name): path for path in found if path.name.isdecimal() and not path.is_symlink()}
+        earlier = [ours[steps] for steps in sorted(ours) if steps <= self._agent.steps]
         kept = [path for path in earlier if (path / MANIFEST).exists()][-self._keep :]
         for path in earlier:
             if path not in kept:

@@ -21,7 +21,11 @@ STOP_AT_END_OF_INPUT = "PLAIN_RL_STOP_AT_END_OF_INPUT"
 
 
 def is_under_torchrun() -> bool:
-    return int(os.environ.get("WORLD_SIZE", 1)) > 1 and "RANK" in os.environ
+    return world_size() > 1
+
+
+def world_size() -> int:
+    return int(os.environ.get("WORLD_SIZE", 1)) if "RANK" in os.environ else 1
 
 
 def local_ranks() -> int:

@@ -1,6 +1,7 @@
 """What a person watching a run sees, on stderr."""
 
 import contextlib
+import functools
 import os
 import sys
 import threading
@@ -11,6 +12,7 @@ from collections.abc import Iterator, Mapping
 import torch
 from tqdm import TqdmWarning
 
+from rl.algos.compiled import compiler_of
 from rl.run.algorithms import AnyAgent
 from rl.run.logs import time_shares
 from rl.run.signals import StopSignals
@@ -40,6 +42,8 @@ class ProgressBar:
             total=steps, initial=min(agent.steps, steps), unit="step", mininterval=self._interval, smoothing=0.05
         )
         self._lock, self._shown_time = threading.Lock(), self._started
+        if (compiler := compiler_of(agent)) is not None:
+            compiler.announce = functools.partial(tqdm.write, file=sys.stderr)
 
     def show(self, figures: Mapping[str, float]) -> None:
         """Move to the agent's steps. `figures` is a `Logger`'s `latest`."""

@@ -121,6 +121,36 @@ def test_threads_keep_to_the_variable_and_the_quota(monkeypatch, variable, files
     assert best_threads(tiny(batch_size=2**24)) == threads
 
 
+@pytest.mark.parametrize(
+    ("flags", "program", "expected", "words"),
+    [
+        (["--steps", 10**7], sys.executable, True, "--no-compile turns that off"),
+        (["--steps", 10**7], "no-such-compiler", False, "running eagerly"),
+        (["--steps", 10**7, "--no-compile"], sys.executable, False, ""),
+        (["--steps", 100], sys.executable, False, ""),
+    ],
+)
+def test_a_long_run_is_compiled_unless_told_otherwise(command, monkeypatch, flags, program, expected, words):
+    monkeypatch.setenv("CXX", program)
+    monkeypatch.setattr("rl.cli.running.resume_side_by_side", lambda *_: 0)
+    said = command("train", "ppo", "CartPole-v1", *flags, "--seeds", 0, "--out", "run").err
+    assert is_compiled("run/seed0") == expected and words in said and ("compil" in said) == bool(words)
+    command("resume", "run", "--no-compile")
+    assert not is_compiled("run/seed0")
+
+
+def is_compiled(folder):
+    return json.loads(Path(folder, "run.json").read_text())["config"]["compile"]
+
+
+def test_a_resume_stores_compile_only_if_it_can_work(command, mistake, monkeypatch):
+    command("train", "ppo", "CartPole-v1", *TINY_PPO, "--steps", 16, "--out", "run")
+    monkeypatch.setenv("CXX", "no-such-compiler")
+    assert "no-such-compiler" in mistake("resume", "run", "--compile") and not is_compiled("run")
+    monkeypatch.setenv("CXX", sys.executable)
+    assert "not exact" in command("resume", "run", "--compile").err and is_compiled("run")
+
+
 def whole_number_settings(algo):
     kinds = rl.preset(algo, "").__dataclass_fields__
     return [(algo, name) for name, field in kinds.items() if "Annotated[int" in str(field.type)]
@@ -210,8 +240,8 @@ def test_an_environment_that_exits_while_it_is_made_is_a_failure(command):
 
 
 def test_seeds_save_and_end_when_their_parent_is_killed(command):
-    words = "train", "ppo", "CartPole-v1", *TINY_PPO, "--lr", 1e-3, "--log-period", 16, "--steps", 10**9
-    with started(run_command, *words, "--seeds", 0, "--out", "run", log="log") as parent:
+    words = "train", "ppo", "CartPole-v1", *TINY_PPO, "--lr", 1e-3, "--log-period", 16
+    with started(run_command, *words, "--steps", 10**9, "--seeds", 0, "--out", "run", log="log") as parent:
         wait_until(lambda: Path("run/seed0/metrics.csv").exists() and metric_rows("run/seed0"))
         (child,) = psutil.Process(parent.pid).children()
         try:

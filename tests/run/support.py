@@ -21,7 +21,7 @@ from rl.run.algorithms import ALGORITHMS
 WALK = "tests.run.support:Walk"
 PATIENCE = 120
 posix_only = pytest.mark.skipif(sys.platform == "win32", reason="needs the signals, forks or limits of POSIX")
-TINY_PPO = ["--num-envs", 2, "--rollout-length", 8, "--batch-size", 16, "--epochs", 1, "--hidden", 8]
+TINY_PPO = ["--num-envs", 2, "--rollout-length", 8, "--batch-size", 16, "--epochs", 1, "--hidden", 8, "--no-compile"]
 
 
 class Walk(gym.Env):

@@ -188,6 +188,7 @@ def test_a_file_that_a_reader_holds_is_pruned_later(monkeypatch):
         patch.setattr(Path, "unlink", refuse_held)
         train(agent, 16, "run", checkpoint_period=8, keep_checkpoints=1)
     assert checkpoint_steps("run") == [0, 16]
+    Path("run/checkpoints/0000000008").mkdir()  # as a kill leaves it between the last file and the folder
     train(agent, 24, "run")
     assert checkpoint_steps("run") == [24]
 
