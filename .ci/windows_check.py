@@ -17,12 +17,14 @@ HOME = ROOT / ".windows"
 COMMANDS = re.findall(r"^def test_(\w+)", (ROOT / ".ci/windows_tests.py").read_text("utf-8"), re.MULTILINE)
 # What touches files, processes, sockets or integer widths. The rest is arithmetic that takes long under Wine.
 SUITE = [*("tests/files", "tests/common", "tests/data", "tests/eval", "tests/envs", "tests/run", "tests/cli")]
+# A test that hangs ends the run with its stack.
+OPTIONS = ["-p", "no:cacheprovider", "-o", "faulthandler_timeout=300", "-o", "faulthandler_exit_on_timeout=true"]
 SECONDS = int(os.environ.get("WINDOWS_CHECK_SECONDS", 900))  # for each of the two runs of pytest
 
 
 def pytest(arguments: list[str], variables: dict[str, str]) -> bool:
     started = time.monotonic()
-    command = ["wine", str(HOME / "python/python.exe"), "-u", "-m", "pytest", "-ra", "-p", "no:cacheprovider"]
+    command = ["wine", str(HOME / "python/python.exe"), "-u", "-m", "pytest", "-ra", *OPTIONS]
     # Through a pipe, since Python under Wine can't take over a file or a terminal as its output.
     with subprocess.Popen(["cat"], stdin=subprocess.PIPE) as relay:
         streams = {"stdin": subprocess.DEVNULL, "stdout": relay.stdin, "stderr": relay.stdin}
