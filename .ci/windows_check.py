@@ -17,6 +17,8 @@ HOME = ROOT / ".windows"
 COMMANDS = re.findall(r"^def test_(\w+)", (ROOT / ".ci/windows_tests.py").read_text("utf-8"), re.MULTILINE)
 # What touches files, processes, sockets or integer widths. The rest is arithmetic that takes long under Wine.
 SUITE = [*("tests/files", "tests/common", "tests/data", "tests/eval", "tests/envs", "tests/run", "tests/cli")]
+# Wine 8 can crash when a variable is removed from the environment, as pytest does after each test.
+PYTEST = "import pytest, _pytest.runner as r; r._update_current_test_var = lambda *_: None; exit(pytest.main())"
 # A test that hangs ends the run with its stack.
 OPTIONS = ["-p", "no:cacheprovider", "-o", "faulthandler_timeout=300", "-o", "faulthandler_exit_on_timeout=true"]
 SECONDS = int(os.environ.get("WINDOWS_CHECK_SECONDS", 900))  # for each of the two runs of pytest
@@ -24,7 +26,7 @@ SECONDS = int(os.environ.get("WINDOWS_CHECK_SECONDS", 900))  # for each of the t
 
 def pytest(arguments: list[str], variables: dict[str, str]) -> bool:
     started = time.monotonic()
-    command = ["wine", str(HOME / "python/python.exe"), "-u", "-m", "pytest", "-ra", *OPTIONS]
+    command = ["wine", str(HOME / "python/python.exe"), "-u", "-c", PYTEST, "-ra", *OPTIONS]
     # Through a pipe, since Python under Wine can't take over a file or a terminal as its output.
     with subprocess.Popen(["cat"], stdin=subprocess.PIPE) as relay:
         streams = {"stdin": subprocess.DEVNULL, "stdout": relay.stdin, "stderr": relay.stdin}
@@ -47,11 +49,11 @@ def main(parts: list[str]) -> bool:
     suite = [path for part in parts if part not in COMMANDS for path in (SUITE if part == "suite" else [part])]
     display = ["Xvfb", "-displayfd", "1", "-screen", "0", "640x480x24", "-nolisten", "tcp", "-noreset"]
     with subprocess.Popen(display, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL, text=True) as server:
-        variables = os.environ | {
+        variables = {name: os.environ[name] for name in ("HOME", "PATH", "PYTEST_ADDOPTS") if name in os.environ}
+        variables |= {
             "DISPLAY": f":{server.stdout.readline().strip()}",
             "LC_ALL": "C.UTF-8",  # for file names
             "KMP_AFFINITY": "disabled",
-            "PYTHONDONTWRITEBYTECODE": "",  # or every start compiles torch again
             "PYTHONPATH": f"Z:{ROOT};Z:{HOME}/site",
             "WINEDEBUG": "-all",
             "WINEDLLOVERRIDES": "mscoree,mshtml,winemenubuilder.exe,winedbg.exe=;ucrtbase=n,b",
