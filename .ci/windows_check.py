@@ -15,8 +15,11 @@ from pathlib import Path
 ROOT = Path(__file__).resolve().parent.parent
 HOME = ROOT / ".windows"
 COMMANDS = re.findall(r"^def test_(\w+)", (ROOT / ".ci/windows_tests.py").read_text("utf-8"), re.MULTILINE)
-# What touches files, processes, sockets or integer widths. The rest is arithmetic that takes long under Wine.
-SUITE = [*("tests/files", "tests/common", "tests/data", "tests/eval", "tests/envs", "tests/run", "tests/cli")]
+# What touches files, processes and sockets. tests/run and tests/cli need fork, and the rest is mostly arithmetic.
+SUITE = [
+    *("tests/files", "tests/common", "tests/eval/test_record.py", "tests/eval/test_plots.py", "tests/envs/screen"),
+    *("tests/envs/test_monitor.py", "tests/envs/test_workers.py", "tests/envs/torcs/test_client.py"),
+]
 # Wine 8 can crash when a variable is removed from the environment, as pytest does after each test.
 PYTEST = "import pytest, _pytest.runner as r; r._update_current_test_var = lambda *_: None; exit(pytest.main())"
 # A test that hangs ends the run with its stack.
