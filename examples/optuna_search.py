@@ -10,12 +10,14 @@ def objective(trial: optuna.Trial) -> float:
     lr = trial.suggest_float("lr", 1e-4, 3e-2, log=True)
     epochs = trial.suggest_int("epochs", 1, 8)
     agent = PPO("CartPole-v1", rl.preset("ppo", "CartPole-v1", lr=lr, epochs=epochs), seed=trial.number)
-    for steps in 2000, 4000, 6000:
-        score = rl.train(agent, steps, progress=False)["eval_reward"]
-        trial.report(score, steps)
-        if trial.should_prune():
-            raise optuna.TrialPruned
-    return score
+
+    def prune_if_poor(row: dict[str, float]) -> None:
+        if "eval_reward" in row:
+            trial.report(row["eval_reward"], int(row["steps"]))
+            if trial.should_prune():
+                raise optuna.TrialPruned
+
+    return rl.train(agent, 6000, eval_period=2000, on_metrics=prune_if_poor, progress=False)["eval_reward"]
 
 
 def main(trials: int = 20) -> optuna.Study:

@@ -2,9 +2,9 @@
 
 from rl.algos.agent import Agent, AgentConfig
 from rl.algos.checks import only_with
+from rl.algos.compiled import compilable
 from rl.algos.off_policy import OffPolicyAgent, OffPolicyConfig, td_loss
 from rl.algos.on_policy import OnPolicyAgent, OnPolicyConfig
-from rl.compiling.compiler import compilable
 
 __all__ = [
     "Agent",

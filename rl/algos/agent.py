@@ -16,7 +16,7 @@ from torch import Tensor, nn
 
 from rl.algos.changes import changed_settings, require_optimizers_follow, state_to_drop
 from rl.algos.checks import check_config, check_networks, library_setting, require_same_spaces
-from rl.algos.compiled import fit_compiler_to_data, make_compiler
+from rl.algos.compiled import compilable, fit_compiler_to_data, make_compiler, steadily
 from rl.algos.optimizers import check_optimizer_settings, make_adam
 from rl.algos.randomness import GlobalRandomState, with_own_random_state
 from rl.algos.state import load_state, setup_of, state_of
@@ -26,7 +26,6 @@ from rl.common.processor import has_bfloat16
 from rl.common.settings import Count, Decay, Fraction, Natural, NonNegative, Positive, Schedule, checked
 from rl.common.spaces import Space, require_action_space, space_tree
 from rl.common.validation import require
-from rl.compiling.compiler import compilable
 from rl.compiling.numbers import Number, changing
 from rl.compiling.program import afterwards, outside_the_graph
 from rl.data.episodes import Episode
@@ -105,7 +104,8 @@ class Agent(Generic[ConfigT, PolicyT]):
     def __init_subclass__(cls, **options: Any) -> None:
         super().__init_subclass__(**options)
         for name, method in ("collect", cls.collect), ("update", cls.update):
-            if (wrapped := with_own_random_state(method)) is not method:
+            is_ours = name in vars(cls) and cls.__module__.startswith("rl.")
+            if (wrapped := with_own_random_state(steadily(method) if is_ours else method)) is not method:
                 setattr(cls, name, wrapped)
         # An override is compiled whole, with the step that it extends.
         for name, member in list(vars(cls).items()):

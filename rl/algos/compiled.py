@@ -1,17 +1,37 @@
 """Connects an agent to the compiler."""
 
 import functools
-from typing import TYPE_CHECKING
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any, TypeVar, cast
 
 import torch
 
 from rl.common.validation import require
 from rl.compiling.compiler import ACTING, Compiler
+from rl.compiling.numbers import this_thread
 
 if TYPE_CHECKING:
     from rl.algos.agent import AgentConfig, AnyAgent
 
+Method = TypeVar("Method", bound=Callable[..., Any])
 REPLAY_STEPS_TO_GAIN, ROLLOUT_STEPS_TO_GAIN = 30_000, 75_000
+
+
+def compilable(method: Method) -> Method:
+    """Marks an agent's method as a step that `compile=True` turns into one graph, with all that it calls.
+
+    It takes and returns tensors, in any dicts, lists and tuples. Its results carry no gradient.
+    """
+
+    @functools.wraps(method)
+    def wrapper(agent: Any, /, *args: Any, **kwargs: Any) -> Any:
+        compiler = agent._compiler
+        if compiler is None or this_thread.recording is not None:
+            return method(agent, *args, **kwargs)
+        return compiler.call(method, agent, args, kwargs)
+
+    vars(wrapper)["is_compilable"] = True
+    return cast(Method, wrapper)
 
 
 def make_compiler(agent: "AnyAgent") -> Compiler:
@@ -26,6 +46,27 @@ def make_compiler(agent: "AnyAgent") -> Compiler:
 def has_compilable_step(algo: "type[AnyAgent]") -> bool:
     members = [item for parent in algo.__mro__ for item in vars(parent).items()]
     return any(hasattr(member, "is_compilable") and name != ACTING for name, member in members)
+
+
+def steadily(method: Callable[..., Any]) -> Callable[..., Any]:
+    """For our own `collect` and `update`. Between their steps, only a subclass's method could change the networks."""
+
+    @functools.wraps(method)
+    def wrapper(agent: "AnyAgent") -> Any:
+        overrides = (
+            vars(agent),
+            *(vars(kind) for kind in type(agent).__mro__ if not kind.__module__.startswith("rl.")),
+        )
+        if (
+            agent._compiler is None
+            or _is_in_background(agent)
+            or any(not members.keys().isdisjoint(("act", "batches", "gradient_step")) for members in overrides)
+        ):
+            return method(agent)
+        with agent._compiler.steady():
+            return method(agent)
+
+    return wrapper
 
 
 def compiler_of(agent: "AnyAgent") -> Compiler | None:

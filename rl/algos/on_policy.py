@@ -1,6 +1,5 @@
 """What PPO and A2C have in common: an actor-critic that fills rollouts."""
 
-from contextlib import nullcontext
 from dataclasses import dataclass
 from typing import Literal, TypeVar
 
@@ -9,9 +8,9 @@ from torch import Tensor
 
 from rl.algos.agent import Agent, AgentConfig
 from rl.algos.checks import only_with
+from rl.algos.compiled import compilable
 from rl.common.settings import Count, Fraction, NonNegative, Positive, Schedule
 from rl.common.tree import Batch, Tree
-from rl.compiling.compiler import compilable
 from rl.data.rollout import RolloutDataManager
 from rl.nn.actor_critic import ActorCritic
 from rl.nn.architecture import Architecture
@@ -98,9 +97,7 @@ class OnPolicyAgent(Agent[ConfigT, ActorCritic]):
         )
 
     def collect(self) -> int:
-        # Between the steps of a rollout, only a subclass's `act` could change the policy.
-        is_steady = type(self).act is OnPolicyAgent.act
-        with self._collecting(), self._compiler.steady() if self._compiler and is_steady else nullcontext():
+        with self._collecting():
             return self.data.rollout() * self.peers.size
 
     def act(self, obs: Tree, state: Tensor | None = None, action_mask: Tensor | None = None) -> Batch:

@@ -1,12 +1,11 @@
 """Decides, for each call of a compilable method, between a compiled graph and plain Python."""
 
 import contextlib
-import functools
 import time
 import warnings
 from collections import Counter
 from collections.abc import Callable, Iterator
-from typing import Any, TypeVar, cast
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -14,31 +13,12 @@ from torch import Tensor
 from rl.compiling import backend
 from rl.compiling.dependencies import CONSTANTS
 from rl.compiling.graph import NotCompilable
-from rl.compiling.numbers import this_thread
 from rl.compiling.program import NeedsEagerStep, Program, Runner
 
-Method = TypeVar("Method", bound=Callable[..., Any])
 ACTING = "_sample_actions"
 MOST_GRAPHS = 8  # for one method in one environment
 MOST_PROGRAMS = 8
 MANY_RECORDINGS = 100
-
-
-def compilable(method: Method) -> Method:
-    """Marks an agent's method as a step that `compile=True` turns into one graph, with all that it calls.
-
-    It takes and returns tensors, in any dicts, lists and tuples. Its results carry no gradient.
-    """
-
-    @functools.wraps(method)
-    def wrapper(agent: Any, /, *args: Any, **kwargs: Any) -> Any:
-        compiler = agent._compiler
-        if compiler is None or this_thread.recording is not None:
-            return method(agent, *args, **kwargs)
-        return compiler.call(method, agent, args, kwargs)
-
-    vars(wrapper)["is_compilable"] = True
-    return cast(Method, wrapper)
 
 
 class Compiler:
@@ -63,29 +43,18 @@ class Compiler:
         self._recordings: Counter[str] = Counter()
         self._warned: set[str] = set()
         self._steady_period: object = None
-        self._has_seen_a_step = False
+        self._called: set[str] = set()
+        self._device_type = device.type
 
     def call(self, method: Callable[..., Any], agent: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         name = method.__qualname__
         tensors: list[Tensor] = []
-        self._has_seen_a_step = self._has_seen_a_step or method.__name__ != ACTING
+        self._called.add(method.__name__)
         if name not in self._refusals:
             try:
-                modes = torch.is_grad_enabled(), torch.is_autocast_enabled(self._device.type), torch.get_num_threads()
-                key = (
-                    method,
-                    modes,
-                    self._in_background(),
-                    _signature(args, tensors),
-                    _signature(kwargs, tensors) if kwargs else None,
-                )
-                for program in self._programs.get(key, ()):
-                    if program.holds(self._steady_period):
-                        break
-                else:
-                    program = self._prepare(key, agent, args, kwargs, tensors)
+                program = self._program_for(method, agent, args, kwargs, tensors)
             except NeedsEagerStep:
-                return method(agent, *args, **kwargs)
+                pass
             except NotCompilable as reason:
                 self._refusals[name] = str(reason)
             else:
@@ -94,7 +63,19 @@ class Compiler:
                     return program.run(tensors, args)
         if name in self._refusals:
             self._warn_once(name, f"{name} is not compiled, because {self._refusals[name]}. It runs eagerly")
+        self._steady_period = self._steady_period and object()  # an eager step may change anything
         return method(agent, *args, **kwargs)
+
+    def _program_for(
+        self, method: Any, agent: Any, args: Any, kwargs: dict[str, Any], tensors: list[Tensor]
+    ) -> Program:
+        key = [method, torch.is_grad_enabled(), torch.is_autocast_enabled(self._device_type), torch.get_num_threads()]
+        key.append(self._in_background())
+        _describe((args, kwargs) if kwargs else args, key, tensors)
+        for program in self._programs.get(tuple(key), ()):
+            if program.holds(self._steady_period):
+                return program
+        return self._prepare(tuple(key), agent, args, kwargs, tensors)
 
     @contextlib.contextmanager
     def steady(self) -> Iterator[None]:
@@ -106,7 +87,7 @@ class Compiler:
             self._steady_period = None
 
     def warn_if_unused(self) -> None:
-        if not self._has_seen_a_step:
+        if self._called <= {ACTING}:
             cure = "call gradient_step there, or a method of your own under @rl.algos.compilable"
             self._warn_once("unused", f"update() is not compiled, because it calls no compilable method: {cure}")
 
@@ -184,16 +165,18 @@ class Compiler:
             warnings.warn(message, stacklevel=4)
 
 
-def _signature(value: Any, tensors: list[Tensor]) -> Any:
-    """All about a call's arguments but the tensors' values. Those are added to `tensors`."""
-    kind = type(value)
-    if kind is Tensor:
-        tensors.append(value)
-        return value.shape, value.stride(), value.dtype, value.requires_grad, value.is_cpu
-    if kind is dict:
-        return tuple(value), *[_signature(item, tensors) for item in value.values()]
-    if kind is tuple or kind is list:
-        return kind, *[_signature(item, tensors) for item in value]
-    if value is None or isinstance(value, CONSTANTS):
-        return kind, value
-    raise NotCompilable(f"it is given a {kind.__name__}, and a graph takes only tensors and numbers")
+def _describe(items: Any, description: list[Any], tensors: list[Tensor]) -> None:
+    """Adds all about a collection of arguments but the tensors' values to `description`, and those to `tensors`."""
+    description.append(tuple(items) if type(items) is dict else (type(items), len(items)))
+    for item in items.values() if type(items) is dict else items:
+        if type(item) is Tensor:
+            tensors.append(item)
+            description += item.shape, item.stride(), item.dtype, item.requires_grad, item.is_cpu
+        elif item is None:
+            description.append(None)
+        elif type(item) in (dict, tuple, list):
+            _describe(item, description, tensors)
+        elif isinstance(item, CONSTANTS):
+            description += type(item), item
+        else:
+            raise NotCompilable(f"it is given a {type(item).__name__}, and a graph takes only tensors and numbers")

@@ -149,7 +149,10 @@ class Recorder(TorchDispatchMode):
             kwargs = kwargs | {"generator": generator}
         if takes_shape:
             target, args = args[0], (torch.empty_like(args[0]), *args[1:])
-        draw: Draw = functools.partial(function, *args, **kwargs)
+        # The method is the same operation, and cheaper to call.
+        draw: Draw = functools.partial(
+            getattr(Tensor, name) if name in IN_PLACE_DRAWS - {"random_"} else function, *args, **kwargs
+        )
         self.draws.append(draw)
         device = args[0].device if takes_shape else kwargs.get("device") or torch.device("cpu")
         source = generator or _default_generator(device)

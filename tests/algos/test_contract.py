@@ -8,6 +8,7 @@ import subprocess
 import sys
 from functools import partial
 
+import gymnasium
 import numpy as np
 import pytest
 import torch
@@ -28,11 +29,10 @@ from tests.algos.toys import CONTINUOUS, DISCRETE, ON_POLICY, AnySpace, learn, m
 
 VECTOR = spaces.Box(-1, 1, (3,))
 NESTED = spaces.Dict(
-    {
-        "z": spaces.Tuple([spaces.Discrete(3, start=-1), spaces.Box(990, 1010, (2,), np.float64)]),
-        "a": spaces.Box(0, 255, (6, 7, 3), np.uint8),
-    },
-    sort_keys=False,
+    [  # as pairs, which keep their order
+        ("z", spaces.Tuple([spaces.Discrete(3, start=-1), spaces.Box(990, 1010, (2,), np.float64)])),
+        ("a", spaces.Box(0, 255, (6, 7, 3), np.uint8)),
+    ]
 )
 OBSERVATIONS = [
     spaces.Box(-np.inf, np.inf, ()),
@@ -48,6 +48,7 @@ OBSERVATIONS = [
     spaces.Box(0, 1, (8, 8, 1)),
     NESTED,
 ]
+SMALL_TYPE = {"dtype": np.int8} if gymnasium.__version__ >= "1.3" else {}
 BOUNDED = [
     spaces.Box(-2, 5, ()),
     spaces.Box(0.1, 0.3, (2, 2), np.float64),
@@ -56,7 +57,7 @@ BOUNDED = [
     spaces.Box(0, 255, (1,), np.uint8),
     spaces.Box(-1, 1, (1,), np.float16),
 ]
-SINGLE_CHOICES = [spaces.Discrete(1), spaces.Discrete(4, start=-9), spaces.Discrete(3, start=2, dtype=np.int8)]
+SINGLE_CHOICES = [spaces.Discrete(1), spaces.Discrete(4, start=-9), spaces.Discrete(3, start=2, **SMALL_TYPE)]
 ON_POLICY_ONLY = [
     spaces.Box(-np.inf, np.inf, (2,)),
     spaces.Box(5, np.inf, (1,)),

@@ -1,5 +1,6 @@
 import json
 
+import gymnasium
 import numpy as np
 import pytest
 from gymnasium import spaces
@@ -14,7 +15,7 @@ SPACES = [
     spaces.Box(0.1, 0.7, (1,), np.float16),
     spaces.Box(3, 2**62 + 1, (2,), np.int64),
     spaces.Box(0, 1, (2,), np.bool_),
-    spaces.Discrete(3, start=2, dtype=np.int8),
+    spaces.Discrete(3, start=2, **({"dtype": np.int8} if gymnasium.__version__ >= "1.3" else {})),
     spaces.MultiDiscrete([[2, 3]], start=[[1, -5]]),
     spaces.MultiBinary(3),
     spaces.MultiBinary([3]),
