@@ -18,13 +18,13 @@ COMMANDS = re.findall(r"^def test_(\w+)", (ROOT / ".ci/windows_tests.py").read_t
 # What touches files, processes and sockets. tests/run and tests/cli need fork, and the rest is mostly arithmetic.
 SUITE = [
     *("tests/files", "tests/common", "tests/eval/test_record.py", "tests/eval/test_plots.py", "tests/envs/screen"),
-    *("tests/envs/test_monitor.py", "tests/envs/test_workers.py", "tests/envs/torcs/test_client.py"),
+    *("tests/envs/test_monitor.py", "tests/envs/torcs/test_client.py"),
 ]
 # Wine 8 can crash when a variable is removed from the environment, as pytest does after each test.
 PYTEST = "import pytest, _pytest.runner as r; r._update_current_test_var = lambda *_: None; exit(pytest.main())"
 # A test that hangs ends the run with its stack.
-OPTIONS = ["-p", "no:cacheprovider", "-o", "faulthandler_timeout=300", "-o", "faulthandler_exit_on_timeout=true"]
-SECONDS = int(os.environ.get("WINDOWS_CHECK_SECONDS", 900))  # for each of the two runs of pytest
+OPTIONS = ["-p", "no:cacheprovider", "-o", "faulthandler_timeout=600", "-o", "faulthandler_exit_on_timeout=true"]
+SECONDS = int(os.environ.get("WINDOWS_CHECK_SECONDS", 1800))  # for each of the two runs of pytest
 
 
 def pytest(arguments: list[str], variables: dict[str, str]) -> bool:

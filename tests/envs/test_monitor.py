@@ -1,3 +1,4 @@
+import contextlib
 import json
 
 import gymnasium
@@ -8,6 +9,7 @@ from hypothesis import strategies as st
 
 from rl.envs.monitor import EpisodeLog, Monitor, read_episodes
 from rl.errors import UsageError
+from rl.files import atomic
 
 HEAD = '#{"t_start": 100.0, "env_id": "X"}\n'
 
@@ -131,9 +133,12 @@ def test_a_half_written_row_stays_out_after_the_file_is_saved_again(tmp_path, bo
 
 
 def test_a_log_that_another_writer_replaces_loses_no_episode_silently(tmp_path):
-    with Monitor(ThreeSteps(), tmp_path) as first, pytest.warns(UserWarning, match="a file of its own"):
+    # Windows can't replace an open file, so there both write to the same one.
+    told = contextlib.nullcontext() if atomic.READERS_BLOCK else pytest.warns(UserWarning, match="a file of its own")
+    with Monitor(ThreeSteps(), tmp_path) as first, told:
         EpisodeLog(tmp_path).close()  # as a Monitor in another process would
         play(first, 3)
+    assert len(read_episodes(tmp_path)) == atomic.READERS_BLOCK
 
 
 def test_bad_paths_and_keys(tmp_path):
