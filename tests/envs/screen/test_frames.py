@@ -23,6 +23,8 @@ def source(name, **changes):
 
 @pytest.mark.parametrize("as_url", [False, True])
 def test_a_video_keeps_only_its_newest_frame_in_rgb_and_then_is_dead(tmp_path, as_url):
+    if as_url and sys.platform == "win32":
+        pytest.skip("ffmpeg takes no drive letter in a file:// URL")
     path = tmp_path / "clip.avi"
     writer = cv2.VideoWriter(str(path), cv2.VideoWriter_fourcc(*"MJPG"), 100, (32, 16))
     for red in range(0, 201, 50):
