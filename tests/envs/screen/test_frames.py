@@ -1,6 +1,7 @@
 import contextlib
 import dataclasses
 import math
+import sys
 import threading
 import time
 from unittest import mock
