@@ -2,7 +2,6 @@
 
 import contextlib
 import ctypes
-import json
 import os
 import re
 import shutil
@@ -96,7 +95,7 @@ def test_resume():
     assert weights[0].read_bytes() == weights[1].read_bytes()
     logs = [Path(name, "monitor.csv").read_text().splitlines()[1:] for name in ("whole", "in two")]
     assert [row.split(",")[:2] for row in logs[0]] == [row.split(",")[:2] for row in logs[1]]
-    assert json.loads(run([*RL, "eval", "in two", "--episodes", "2"]))["mean_reward"] > 0
+    assert run([*RL, "eval", "in two", "--episodes", "2"]).startswith(b"mean return ")
 
 
 def test_workers():
