@@ -39,11 +39,11 @@ class A2C(OnPolicyAgent[A2CConfig]):
 
     def update(self) -> dict[str, float]:
         (batch,) = self.data.sampler()
-        self.gradient_step(batch)
+        self.take_gradient_step(batch)
         return self.finish_update()
 
     @compilable
-    def gradient_step(self, batch: Batch) -> None:
+    def take_gradient_step(self, batch: Batch) -> None:
         """Learn from one rollout."""
         self.optimizer.minimize(self.loss(batch, self.policy.evaluate(batch)))
 

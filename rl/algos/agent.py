@@ -2,10 +2,11 @@
 
 import contextlib
 import dataclasses
+import functools
 import inspect
 import math
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any, ClassVar, Generic, TypeAlias, TypeVar, cast
 
@@ -14,19 +15,19 @@ import torch
 from gymnasium import spaces
 from torch import Tensor, nn
 
-from rl.algos.changes import changed_settings, require_optimizers_follow, state_to_drop
+from rl.algos.changes import changed_settings, follow_new_config, state_to_drop, update_optimizers
 from rl.algos.checks import check_config, check_networks, library_setting, require_same_spaces
 from rl.algos.compiled import compilable, fit_compiler_to_data, make_compiler, steadily
-from rl.algos.optimizers import check_optimizer_settings, make_adam
+from rl.algos.optimizers import check_optimizer_settings, make_adam, optimizers_of, warn_of_no_gradients
 from rl.algos.randomness import GlobalRandomState, with_own_random_state
-from rl.algos.state import load_state, setup_of, state_of
+from rl.algos.state import as_constructed, load_state, state_of
 from rl.common.limits import networks_within_memory, require_sizes
 from rl.common.machine import Device, resolve_device
 from rl.common.processor import has_bfloat16
 from rl.common.settings import Count, Decay, Fraction, Natural, NonNegative, Positive, Schedule, checked
 from rl.common.spaces import Space, require_action_space, space_tree
 from rl.common.validation import require
-from rl.compiling.numbers import Number, changing
+from rl.compiling.numbers import Number, changing, this_thread
 from rl.compiling.program import afterwards, outside_the_graph
 from rl.data.episodes import Episode
 from rl.data.manager import DataManager
@@ -90,7 +91,7 @@ class Agent(Generic[ConfigT, PolicyT]):
     config_class: ClassVar[type[AgentConfig]]
     action_spaces: ClassVar[tuple[type[Space], ...]]
     saved_attributes: ClassVar[tuple[str, ...]] = (
-        *("policy", "data", "generator", "seed", "env_changes", "_data_seed", "_random_state", "_compiler"),
+        *("policy", "data", "generator", "seed", "set_env_count", "_data_seed", "_random_state", "_compiler"),
     )
     """What this class saves, beside what its parents do. It is an error if one of these can't be saved."""
     unsaved_attributes: ClassVar[tuple[str, ...]] = (
@@ -98,7 +99,7 @@ class Agent(Generic[ConfigT, PolicyT]):
         *("_records", "_is_collecting", "_built", "_warned_unsaved", "_changed_settings"),
     )
     """What this class doesn't save, beside what its parents don't."""
-    env_changes = 0
+    set_env_count = 0
     """How many times `set_env` has been called."""
 
     def __init_subclass__(cls, **options: Any) -> None:
@@ -107,6 +108,8 @@ class Agent(Generic[ConfigT, PolicyT]):
             is_ours = name in vars(cls) and cls.__module__.startswith("rl.")
             if (wrapped := with_own_random_state(steadily(method) if is_ours else method)) is not method:
                 setattr(cls, name, wrapped)
+        if "__init__" in vars(cls):
+            cls.__init__ = _noting_what_it_makes(cls.__init__)  # type: ignore[method-assign]
         # An override is compiled whole, with the step that it extends.
         for name, member in list(vars(cls).items()):
             is_step = any(hasattr(vars(parent).get(name), "is_compilable") for parent in cls.__mro__[1:])
@@ -139,7 +142,7 @@ class Agent(Generic[ConfigT, PolicyT]):
         noise_seed, self._data_seed, dropout_seed = seeds
         self._random_state = GlobalRandomState(self.device, dropout_seed)
         self._acting_policy: PolicyT | None = None
-        self._compiler = make_compiler(self) if library_setting(self, "compile", False) else None
+        self._compiler = make_compiler(self) if library_setting(self, "compile") else None
         self._is_collecting = False
         self._warned_unsaved: set[str] = set()
         self._changed_settings: dict[str, Any] = {}
@@ -163,18 +166,22 @@ class Agent(Generic[ConfigT, PolicyT]):
             for part in vars(self).values():
                 if isinstance(part, torch.optim.Optimizer) and not isinstance(part, Adam):
                     self.peers.share_weights(parameters_of(part))
-            check_networks(self, architecture)
+            check_networks(self, architecture, optimizers_of(self))
             check_optimizer_settings(self)
             self.data = self.make_data(self._data_seed)
             fit_compiler_to_data(self)
         except BaseException:
             Agent.close(self)
             raise
-        self._built = setup_of(self)
+        self._built = as_constructed(self)
 
     def __setattr__(self, name: str, value: Any) -> None:
         if isinstance(value, torch.optim.Optimizer) and not hasattr(value, "minimize") and "peers" in vars(self):
             add_minimize(value, self.config.max_grad_norm, self.peers)
+            if name not in ("optimizer", "actor_optimizer", "critic_optimizer"):
+                value.register_step_pre_hook(warn_of_no_gradients)
+        elif name == "config" and "_built" in vars(self):
+            follow_new_config(self, value)
         super().__setattr__(name, value)
 
     def __setstate__(self, attributes: dict[str, Any]) -> None:
@@ -231,6 +238,8 @@ class Agent(Generic[ConfigT, PolicyT]):
         """The value now of a setting that may be a schedule."""
         if isinstance(setting, Number):  # an attribute that is being recorded already
             return setting
+        if this_thread.recording is not None and callable(setting) and setting not in vars(self.config).values():
+            return setting(self.steps)  # it may read the step's own values, so it is recorded with the step
         value: float = changing(lambda: setting(self.steps) if callable(setting) else setting)
         return value
 
@@ -246,7 +255,7 @@ class Agent(Generic[ConfigT, PolicyT]):
     def record(self, **values: Tensor | float) -> None:
         """Note values, whose means `report` returns. Unlike `.item()`, this doesn't wait for the device."""
         for name, value in values.items():
-            self._records[name].append(value.detach() if isinstance(value, Tensor) else torch.tensor(value))
+            self._records[name].append(value.detach().clone() if isinstance(value, Tensor) else torch.tensor(value))
 
     def report(self, **extra: float) -> dict[str, float]:
         """The metrics of an update: the means of what was recorded, `extra` and `lr`."""
@@ -290,12 +299,12 @@ class Agent(Generic[ConfigT, PolicyT]):
                 new.close()
             raise
         self.data, self.config = data, dataclasses.replace(self.config, num_envs=new.num_envs, workers=workers)
-        self.env_changes += 1
+        self.set_env_count += 1
         fit_compiler_to_data(self)
-        for part in () if keep_optimizers else vars(self).values():
+        for part in () if keep_optimizers else optimizers_of(self):
             if isinstance(part, Adam):
                 part.reset()
-            elif isinstance(part, torch.optim.Optimizer):
+            else:
                 part.state.clear()
         if new is not before["env"]:
             Agent.close(self)
@@ -316,8 +325,8 @@ class Agent(Generic[ConfigT, PolicyT]):
         dropped = state_to_drop(self, changed)
         if self._compiler is None or state.get("_compiler") is None:
             dropped.add("_compiler")
-        load_state(self, {name: part for name, part in state.items() if name not in dropped})
-        require_optimizers_follow(self, changed)
+        load_state(self, self._built, {name: part for name, part in state.items() if name not in dropped})
+        update_optimizers(self, changed)
 
     def apply_changed_settings(self, stored_config: Mapping[str, Any]) -> None:
         """Before `load_state_dict`, give the `to_dict()` of the config that the state was saved with.
@@ -338,8 +347,6 @@ class Agent(Generic[ConfigT, PolicyT]):
             self._is_collecting = False
 
     def _acting(self) -> contextlib.AbstractContextManager[None]:
-        if self._compiler is not None and self._compiler.waiting and not self.data.collector.is_live:
-            self._compiler.build_waiting()  # for a background learner
         return _ALREADY_ACTING if self._is_collecting else evaluation_mode(self.acting_policy)
 
     @classmethod
@@ -358,6 +365,16 @@ class Agent(Generic[ConfigT, PolicyT]):
 
 
 AnyAgent: TypeAlias = Agent[Any, Any]
+
+
+def _noting_what_it_makes(constructor: Callable[..., None]) -> Callable[..., None]:
+    @functools.wraps(constructor)
+    def wrapper(agent: AnyAgent, /, *args: Any, **kwargs: Any) -> None:
+        constructor(agent, *args, **kwargs)
+        if "_built" in vars(agent):
+            agent._built = as_constructed(agent)
+
+    return wrapper
 
 
 def place(network: Network, device: torch.device) -> Network:

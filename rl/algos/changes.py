@@ -4,15 +4,17 @@ import dataclasses
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
-from torch.optim import Optimizer
+from torch import nn
 
-from rl.algos.optimizers import CurrentSetting
+from rl.algos.checks import is_declared_by_user
+from rl.algos.optimizers import configured_optimizers, optimizers_of
 from rl.common.settings import CUSTOM_FUNCTION, setting_to_json
 from rl.common.validation import require
+from rl.data import ReplayBufferDataManager, RolloutDataManager
 from rl.nn.optimizer import Adam, follows_schedule
 
 if TYPE_CHECKING:
-    from rl.algos.agent import AnyAgent
+    from rl.algos.agent import AgentConfig, AnyAgent
 
 SHAPE_THE_NETWORKS = (
     *("hidden", "layer_norm", "image_features", "share_encoder", "norm_obs", "critic_only"),
@@ -53,19 +55,45 @@ def state_to_drop(agent: "AnyAgent", changed: Mapping[str, Any]) -> set[str]:
     return set() if config.get("learn_temperature") else {"log_temperature"}
 
 
-def require_optimizers_follow(agent: "AnyAgent", changed: Mapping[str, Any]) -> None:
-    """A rate that was set by hand or by a scheduler, or an optimiser of the user's, doesn't follow the config."""
-    ours = [part for part in vars(agent).values() if isinstance(part, Adam) and isinstance(part.lr, CurrentSetting)]
-    overridden = [group for optimizer in ours for group in optimizer.param_groups if "scheduled_lr" in group]
-    is_overridden = bool(overridden) and not any(map(follows_schedule, overridden))
-    # torch's own load_state_dict brings back the saved settings.
-    was_replaced = not ours and any(
-        isinstance(part, Optimizer) and not isinstance(part, Adam) for part in vars(agent).values()
+def update_optimizers(agent: "AnyAgent", changed: Mapping[str, Any]) -> None:
+    """After loading, which brings back the groups' saved settings. What was set by hand doesn't follow the config."""
+    ours = configured_optimizers(agent)
+    groups = [group for optimizer in ours for group in optimizer.param_groups]
+    for name in sorted(changed.keys() & {"lr", "critic_lr", "betas", "weight_decay"}):
+        if is_declared_by_user(agent.config, name) and name != "lr":
+            continue
+        if name.endswith("lr"):
+            is_followed = any(map(follows_schedule, groups))
+        else:
+            old, new = changed[name], vars(agent.config)[name]
+            followers = [group for group in groups if setting_to_json(group[name]) in (old, setting_to_json(new))]
+            for group in followers:
+                if name == "betas" or all(isinstance(each, nn.Parameter) for each in group["params"]):
+                    group[name] = new
+            is_followed = bool(followers)
+        is_theirs = not ours and all(isinstance(each, Adam) for each in optimizers_of(agent))  # and may read the config
+        require(
+            is_followed or is_theirs or changed[name] == CUSTOM_FUNCTION,
+            f"{name} can't take effect, because this agent's optimiser, or that setting of it, is your own: set it "
+            f"back to {changed[name]}, and change the optimiser's param_groups after loading",
+        )
+
+
+def follow_new_config(agent: "AnyAgent", new: "AgentConfig") -> None:
+    """For `agent.config = new` in mid-run. Most settings are read at each use, and these are the ones that are kept."""
+    old = agent.config
+    for name in "betas", "weight_decay":
+        require(
+            vars(new)[name] == vars(old)[name] or is_declared_by_user(new, name),
+            f"{name} is kept in the optimiser: change it in the optimiser's param_groups",
+        )
+    require(
+        (vars(new).get("critic_lr") is None) == (vars(old).get("critic_lr") is None)
+        or is_declared_by_user(new, "critic_lr"),
+        "critic_lr gives the critics a parameter group, so it can't be turned on or off in mid-run: "
+        "save, and load with the new config",
     )
-    for name in "lr", "critic_lr", "betas", "weight_decay":
-        if name in changed and changed[name] != CUSTOM_FUNCTION:
-            require(
-                not was_replaced and not (is_overridden and name.endswith("lr")),
-                f"{name} can't take effect, because this agent's optimiser or its rate is your own: set it back to "
-                f"{changed[name]}, and change the optimiser's param_groups after loading",
-            )
+    if new.gamma != old.gamma and isinstance(agent.data, RolloutDataManager | ReplayBufferDataManager):
+        agent.data.gamma = new.gamma
+    for optimizer in configured_optimizers(agent) if new.max_grad_norm != old.max_grad_norm else ():
+        optimizer.max_grad_norm = new.max_grad_norm

@@ -19,6 +19,8 @@ from rl.nn.policies import Policy
 if TYPE_CHECKING:
     from rl.algos.agent import AnyAgent
 
+NEWER_SETTINGS = {"betas": (0.9, 0.999), "weight_decay": 0.0, "critic_lr": None, "compile": False}
+
 
 def only_with(config: Settings, is_met: object, condition: str, *settings: str) -> None:
     """Refuse `settings` that were changed from their defaults, unless their `condition` is met."""
@@ -47,26 +49,30 @@ def require_same_spaces(policy: Policy, observation_space: Space, action_space: 
     )
 
 
-def library_setting(agent: "AnyAgent", name: str, default: Any) -> Any:
-    """A setting that release 1 lacked. Where a user's classes declare and read one of that name, it is theirs."""
-    is_declared = any(name in inspect.get_annotations(parent) for parent in _users_classes(type(agent.config)))
-    return default if is_declared and is_read_by_subclass(agent, name) else vars(agent.config).get(name, default)
+def library_setting(agent: "AnyAgent", name: str) -> Any:
+    """A setting that release 1 lacked. Where a user's config class declares one of that name, it is theirs."""
+    default = NEWER_SETTINGS[name]
+    return default if is_declared_by_user(agent.config, name) else vars(agent.config).get(name, default)
+
+
+def is_declared_by_user(config: Settings, name: str) -> bool:
+    return any(name in inspect.get_annotations(parent) for parent in users_classes(type(config)))
 
 
 def is_read_by_subclass(agent: "AnyAgent", name: str) -> bool:
     def reads(code: CodeType) -> bool:
         return name in code.co_names or any(reads(inner) for inner in code.co_consts if isinstance(inner, CodeType))
 
-    members = [member for parent in _users_classes(type(agent)) for member in vars(parent).values()]
+    members = [member for parent in users_classes(type(agent)) for member in vars(parent).values()]
     methods = [inspect.unwrap(member) for member in members if inspect.isfunction(member)]
     return any(reads(method.__code__) for method in methods if inspect.isfunction(method))
 
 
-def _users_classes(kind: type) -> list[type]:
+def users_classes(kind: type) -> list[type]:
     return [parent for parent in kind.__mro__ if not parent.__module__.startswith("rl.")]
 
 
-def check_networks(agent: "AnyAgent", architecture: Architecture) -> None:
+def check_networks(agent: "AnyAgent", architecture: Architecture, optimizers: list[torch.optim.Optimizer]) -> None:
     """Refuse settings that no network uses, and warn of networks that nothing trains."""
     config, policy, custom = agent.config, agent.policy, agent.networks
     built_in = {role for role, head in (("actor", custom.actor), ("critic", custom.critic)) if head is None}
@@ -79,7 +85,13 @@ def check_networks(agent: "AnyAgent", architecture: Architecture) -> None:
     only_with(config, policy.normalizer.enabled, "Box observations other than images", "norm_obs")
     only_with(config, "critic" in architecture.roles, "an algorithm with a critic", "critic_only")
 
-    optimizers = [part for part in vars(agent).values() if isinstance(part, torch.optim.Optimizer)]
+    for name, default in NEWER_SETTINGS.items():
+        if is_declared_by_user(config, name) and vars(config)[name] != default and not is_read_by_subclass(agent, name):
+            message = f"{type(config).__name__} declares {name} itself, so the library doesn't apply it"
+            warnings.warn(
+                f"{message}: apply it in your class, or drop the declaration and pass its value", stacklevel=3
+            )
+
     trained = {parameter for optimizer in optimizers for parameter in parameters_of(optimizer)}
     for name, part in vars(agent).items():
         own = part.parameters() if isinstance(part, nn.Module) else [part] if isinstance(part, Tensor) else []

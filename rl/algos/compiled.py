@@ -1,11 +1,14 @@
 """Connects an agent to the compiler."""
 
 import functools
+import hashlib
+import inspect
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, TypeVar, cast
 
 import torch
 
+from rl.algos.checks import users_classes
 from rl.common.validation import require
 from rl.compiling.compiler import ACTING, Compiler
 from rl.compiling.numbers import this_thread
@@ -40,7 +43,7 @@ def make_compiler(agent: "AnyAgent") -> Compiler:
         f"{type(agent).__name__} has no step to compile: put @rl.algos.compilable on the method that takes one "
         "gradient step, or turn off compile",
     )
-    return Compiler(agent.device, functools.partial(_must_wait, agent), functools.partial(_is_in_background, agent))
+    return Compiler(agent.device, functools.partial(_must_wait, agent), _digest_of_code(type(agent)))
 
 
 def has_compilable_step(algo: "type[AnyAgent]") -> bool:
@@ -59,8 +62,8 @@ def steadily(method: Callable[..., Any]) -> Callable[..., Any]:
         )
         if (
             agent._compiler is None
-            or _is_in_background(agent)
-            or any(not members.keys().isdisjoint(("act", "batches", "gradient_step")) for members in overrides)
+            or agent._compiler.pause_learner is not None
+            or any(not members.keys().isdisjoint(("act", "batches", "take_gradient_step")) for members in overrides)
         ):
             return method(agent)
         with agent._compiler.steady():
@@ -89,16 +92,19 @@ def gains_from_compiling(algo: "type[AnyAgent]", config: "AgentConfig", steps: i
 
 def fit_compiler_to_data(agent: "AnyAgent") -> None:
     if (compiler := agent._compiler) is not None:
-        compiler.forget_graph_counts()
+        compiler.forget_graphs()
         # Whole episodes leave a last batch of any size, and each size would need a graph.
         compiler.only_rows = (agent.config.batch_size or 0) if agent.data.period is None else None
         agent.data.collector.before_reset = compiler.build_waiting
 
 
-def _is_in_background(agent: "AnyAgent") -> bool:
-    return agent._acting_policy is not None
-
-
 def _must_wait(agent: "AnyAgent") -> bool:
-    """A live episode can't wait for the compiler, and an actor must not run on without its background learner."""
-    return _is_in_background(agent) or (agent.data.collector.is_live and not agent.between_episodes)
+    return agent.data.collector.is_live and not agent.between_episodes
+
+
+def _digest_of_code(algo: type) -> str:
+    methods = [
+        inspect.unwrap(each) for kind in users_classes(algo) for each in vars(kind).values() if inspect.isfunction(each)
+    ]
+    codes = [(each.__code__.co_code, each.__code__.co_names) for each in methods if inspect.isfunction(each)]
+    return hashlib.sha256(repr(codes).encode()).hexdigest()[:16]

@@ -65,11 +65,11 @@ class DDPG(OffPolicyAgent[ConfigT, DeterministicPolicy]):
 
     def update(self) -> dict[str, float]:
         for batch in self.batches():
-            self.gradient_step(batch)
+            self.take_gradient_step(batch)
         return self.report()
 
     @compilable
-    def gradient_step(self, batch: Batch) -> None:
+    def take_gradient_step(self, batch: Batch) -> None:
         """Step the critics, then the actor and the targets."""
         features = self.critics.encoder(batch["obs"])
         self.critic_optimizer.minimize(self.critic_loss(batch, features))

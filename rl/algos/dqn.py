@@ -63,13 +63,13 @@ class DQN(OffPolicyAgent[DQNConfig, GreedyPolicy]):
 
     def update(self) -> dict[str, float]:
         for batch in self.batches():
-            self.gradient_step(batch)
+            self.take_gradient_step(batch)
             if self.updates % self.config.target_period == 0:
                 self.target.update(self.config.tau)
         return self.report(epsilon=self.current(self.config.epsilon))
 
     @compilable
-    def gradient_step(self, batch: Batch) -> None:
+    def take_gradient_step(self, batch: Batch) -> None:
         """Learn from one batch."""
         self.optimizer.minimize(self.loss(batch))
 

@@ -4,82 +4,99 @@
 tag None, as all of format 1 has.
 """
 
+import contextlib
 import copy
-import dataclasses
-import datetime
-import decimal
 import enum
-import fractions
 import random
-import sys
-import types
 import warnings
-from collections import Counter, OrderedDict, defaultdict, deque
-from collections.abc import Callable, Mapping
-from pathlib import Path, PurePath
+from collections import defaultdict, deque
+from collections.abc import Iterator, Mapping
 from typing import Any, TypeAlias
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
+from rl.algos.data_types import (
+    COLLECTIONS,
+    FACTORIES,
+    GENERATORS,
+    MAPPINGS,
+    VALUES,
+    class_path,
+    fields_of,
+    fill_in_place,
+    find_class,
+    has_state_dict,
+    is_changeable,
+    key_label,
+    make_record,
+    numpy_generator,
+    restore_generator,
+)
+from rl.algos.module_changes import ModuleChanges
 from rl.common.tree import to_tensors
-from rl.errors import UsageError
 
 Tag: TypeAlias = dict[str, Any] | None
-
-COLLECTIONS = {kind.__name__: kind for kind in (list, tuple, set, frozenset, deque, torch.Size)}
-MAPPINGS = {kind.__name__: kind for kind in (dict, OrderedDict, defaultdict, Counter)}
-FACTORIES = {kind.__name__: kind for kind in (int, float, bool, str, list, set, deque, dict, OrderedDict, Counter)}
-
-
-def _numpy_generator(state: dict[str, Any]) -> np.random.BitGenerator:
-    kinds = np.random.PCG64, np.random.PCG64DXSM, np.random.MT19937, np.random.Philox, np.random.SFC64
-    generator: np.random.BitGenerator = {kind.__name__: kind for kind in kinds}[state["bit_generator"]]()
-    generator.state = state
-    return generator
-
-
-# Each type's name, class, conversion to plain data, and conversion back.
-VALUES: dict[str, tuple[type, Callable[[Any], Any], Callable[[Any], Any]]] = {
-    "bytes": (bytes, lambda value: np.frombuffer(value, np.uint8), bytes),
-    "bytearray": (bytearray, lambda value: np.array(value, np.uint8), bytearray),
-    "complex": (complex, str, complex),
-    "range": (range, lambda value: [value.start, value.stop, value.step], lambda data: range(*data)),
-    "slice": (slice, lambda value: [value.start, value.stop, value.step], lambda data: slice(*data)),
-    "path": (PurePath, str, Path),
-    "decimal": (decimal.Decimal, str, decimal.Decimal),
-    "fraction": (fractions.Fraction, str, fractions.Fraction),
-    "datetime": (datetime.datetime, str, datetime.datetime.fromisoformat),
-    "date": (datetime.date, str, datetime.date.fromisoformat),
-    "device": (torch.device, str, torch.device),
-    "dtype": (torch.dtype, lambda value: str(value).removeprefix("torch."), lambda name: vars(torch)[name]),
-    "numpy dtype": (np.dtype, lambda value: value.str, np.dtype),
-}
-GENERATORS: dict[str, tuple[type, Callable[[Any], Any]]] = {
-    "torch generator": (torch.Generator, torch.Generator.get_state),
-    "numpy generator": (np.random.Generator, lambda generator: generator.bit_generator.state),
-    "numpy random state": (np.random.RandomState, lambda generator: generator.get_state(legacy=False)),
-    "random": (random.Random, random.Random.getstate),
-}
 
 
 class NotData(Exception):
     """Names the part of an attribute that can't be saved, and its type."""
 
 
-def has_state_dict(value: Any) -> bool:
-    return hasattr(value, "state_dict") and not isinstance(value, type)
-
-
 class Packer:
-    """`owned` has the agent's modules and parameters by path, since other attributes may refer to them."""
+    """Keeps identities too. What `build` made is filled in place, and what was one object is one again.
 
-    def __init__(self, owned: Mapping[str, nn.Module | Tensor], device: torch.device) -> None:
-        self._owned, self._device = owned, device
+    `owned` has the agent's modules and parameters by path, and `built` the objects that its constructor made.
+    """
+
+    def __init__(
+        self,
+        owned: Mapping[str, nn.Module | Tensor],
+        built: Mapping[str, Any],
+        modules: ModuleChanges,
+        device: torch.device,
+    ) -> None:
+        self._owned, self._built, self._modules, self._device = owned, built, modules, device
         self._paths = {id(part): path for path, part in reversed(list(owned.items()))}
+        self._built_names = {id(part): name for name, part in built.items()}
+        self._names: dict[int, str] = {}
+        self._takes_state_dicts, self._keeps_identities = True, True
+        self.objects: dict[str, Any] = {}  # by name, the changeable objects so far
+
+    def note_objects(self, value: Any, name: str) -> None:
+        """Only add to `objects`."""
+        self._takes_state_dicts = False
+        self.pack(value, name)
 
     def pack(self, value: Any, name: str) -> tuple[Any, Tag]:
+        identity = {}
+        if self._keeps_identities and is_changeable(value) and name not in self.objects:  # else the name is ambiguous
+            if id(value) in self._names:
+                identity["same_as"] = self._names[id(value)]
+            else:
+                self._names[id(value)], self.objects[name] = name, value
+            if id(value) in self._built_names:
+                identity["built"] = self._built_names[id(value)]
+        try:
+            data, tag = self._pack(value, name)
+        except RecursionError:
+            raise NotData(f"{name} holds itself") from None
+        return data, (tag or {}) | identity or None
+
+    def unpack(self, data: Any, tag: Tag, present: Any, name: str) -> Any:
+        """The saved value. `present` is what the agent has in its place."""
+        tag = tag or {}
+        if tag.get("same_as") in self.objects:
+            return self.objects[tag["same_as"]]
+        original = self._built.get(tag.get("built", ""))
+        value = self._unpack(data, tag, present if original is None else original, name)
+        if original is not None and value is not original and fill_in_place(original, value):
+            value = original
+        self.objects.setdefault(name, value)
+        return value
+
+    def _pack(self, value: Any, name: str) -> tuple[Any, Tag]:
         kind = type(value)
         if value is None or kind in (bool, int, float, str):
             return value, None
@@ -97,20 +114,18 @@ class Packer:
         if kind in MAPPINGS.values():
             return self._pack_mapping(value, name)
         if isinstance(value, enum.Enum):
-            return self.pack(value.value, name)[0], {"kind": "enum", "class": _class_name(kind)}
-        if (fields := _fields_of(value)) is not None:
+            return self.pack(value.value, name)[0], {"kind": "enum", "class": class_path(kind)}
+        if (fields := fields_of(value)) is not None:
             data, tag = self._pack_mapping(fields, name)
-            return data, {"kind": "record", "class": _class_name(kind), "fields": tag}
+            return data, {"kind": "record", "class": class_path(kind), "fields": tag}
         for label, (base, to_data) in ({label: entry[:2] for label, entry in VALUES.items()} | GENERATORS).items():
             if isinstance(value, base):
                 device = {"device": value.device.type} if isinstance(value, torch.Generator) else {}
                 return to_data(value), {"kind": label, **device}
         raise NotData(f"{name} is a {kind.__name__}")
 
-    def unpack(self, data: Any, tag: Tag, present: Any, name: str) -> Any:
-        """The saved value. What `present` already holds is filled in place where others may refer to it."""
-        kind = tag["kind"] if tag else None
-        tag = tag or {}
+    def _unpack(self, data: Any, tag: dict[str, Any], present: Any, name: str) -> Any:
+        kind = tag.get("kind")
         if kind == "object" or (kind is None and isinstance(data, dict) and has_state_dict(present)):
             return self._unpack_object(data, tag, present, name)
         if kind in GENERATORS or (kind is None and isinstance(present, torch.Generator | np.random.Generator)):
@@ -121,10 +136,10 @@ class Packer:
             array = np.array(data, tag["dtype"]).reshape(tag["shape"])
             return array[()] if tag["is_scalar"] else array
         if kind == "enum":
-            return _find_class(tag["class"], present, name)(data)
+            return find_class(tag["class"], present, name)(data)
         if kind == "record":
-            fields = self.unpack(data, tag["fields"], _fields_of(present), name)
-            return _make_record(_find_class(tag["class"], present, name), fields)
+            fields = self.unpack(data, tag["fields"], fields_of(present), name)
+            return make_record(find_class(tag["class"], present, name), fields)
         if kind in MAPPINGS or isinstance(data, dict):
             return self._unpack_mapping(data, tag, present, name)
         if isinstance(data, list | tuple):
@@ -136,8 +151,16 @@ class Packer:
             return self._unpack_tensor(data, tag, present)
         return data.copy() if isinstance(data, np.ndarray) else data
 
+    @contextlib.contextmanager
+    def _without_identities(self) -> Iterator[None]:
+        before, self._keeps_identities = self._keeps_identities, False
+        try:
+            yield
+        finally:
+            self._keeps_identities = before
+
     def _pack_all(self, named: Any, name: str) -> tuple[list[Any], list[Tag] | None]:
-        pairs = [self.pack(item, f"{name}[{key!r:.30}]") for key, item in named]
+        pairs = [self.pack(item, f"{name}[{key_label(key)}]") for key, item in named]
         tags = [tag for _, tag in pairs]
         return [data for data, _ in pairs], tags if any(tags) else None
 
@@ -180,7 +203,8 @@ class Packer:
         return data, {"kind": "numpy", "dtype": dtype.str, "shape": list(value.shape), "is_scalar": is_scalar}
 
     def _pack_mapping(self, value: Mapping[Any, Any], name: str) -> tuple[Any, Tag]:
-        keys, key_tags = self._pack_all((("key", key) for key in value), name)
+        with self._without_identities():
+            keys, key_tags = self._pack_all((("key", key) for key in value), name)
         for key in value:
             if has_state_dict(key) or (isinstance(key, Tensor) and id(key) not in self._paths):
                 raise NotData(f"a key of {name} is a {type(key).__name__}, known only by its identity")
@@ -200,34 +224,36 @@ class Packer:
             if tag["factory"] is None and isinstance(present, defaultdict):
                 result.default_factory = present.default_factory
             elif tag["factory"] is None:
-                warnings.warn(f"{name} has lost its default_factory, which is code: make it in build()", stacklevel=2)
+                warnings.warn(
+                    f"self.{name} has lost its default_factory, which is code: make it in build()", stacklevel=2
+                )
         known = present if isinstance(present, dict) else {}
         key_tags, tags = (tag.get(part) or [None] * len(data) for part in ("keys", "items"))
         pairs = data if tag.get("keys") else data.items()
         for (key, item), key_tag, item_tag in zip(pairs, key_tags, tags, strict=True):
-            key = self.unpack(key, key_tag, None, name)
-            result[key] = self.unpack(item, item_tag, known.get(key), f"{name}[{key!r:.30}]")
+            key = self.unpack(key, key_tag, None, f"{name}['key']")
+            result[key] = self.unpack(item, item_tag, known.get(key), f"{name}[{key_label(key)}]")
         return result
 
     def _pack_object(self, value: Any, name: str) -> tuple[Any, Tag]:
         tag: dict[str, Any] = {"kind": "object", "class": type(value).__name__}
-        if not isinstance(value, nn.Module):
+        if not self._takes_state_dicts:
+            return None, tag
+        if isinstance(value, nn.Module):
+            return value.state_dict(), tag | {"module": self._modules.spec(value)}
+        with self._without_identities():
             data, tag["state"] = self.pack(value.state_dict(), f"{name}.state_dict()")
-            return data, tag
-        # Such as a teacher that is made at the end of a task: a copy of the first module that is like it.
-        alike = (path for path, part in self._owned.items() if type(part) is type(value) and repr(part) == repr(value))
-        like = next(alike, None)
-        return value.state_dict(), tag | {"like": like, "is_same": self._owned.get(like or "") is value}
+        return data, tag
 
     def _unpack_object(self, data: Any, tag: dict[str, Any], present: Any, name: str) -> Any:
-        if not has_state_dict(present) and tag.get("like") in self._owned:
-            like = self._owned[tag["like"]]
-            present = like if tag["is_same"] else copy.deepcopy(like)
+        if (module := self._modules.resolve(tag.get("module"))) is not None:
+            present = module
         if tag.get("state"):
-            data = self.unpack(data, tag["state"], None, name)
-        if not has_state_dict(present):
+            data = self.unpack(data, tag["state"], None, f"{name}.state_dict()")
+        is_another = tag and "built" not in tag and tag["class"] != type(present).__name__
+        if not has_state_dict(present) or is_another:
             warnings.warn(
-                f"{name} was a {tag['class']}, which is code, so it now holds only its state_dict: make it in "
+                f"self.{name} was a {tag['class']}, which is code, so it now holds only its state_dict: make it in "
                 "build(), or make it again and pass that to its load_state_dict",
                 stacklevel=2,
             )
@@ -246,62 +272,9 @@ class Packer:
             generator = generator or random.Random()
             generator.setstate(data)
         elif kind == "numpy generator":
-            generator = generator or np.random.Generator(_numpy_generator(data))
+            generator = generator or np.random.Generator(numpy_generator(data))
             generator.bit_generator.state = data
         else:
-            generator = generator or np.random.RandomState(_numpy_generator(data))
+            generator = generator or np.random.RandomState(numpy_generator(data))
             generator.set_state(data)
         return generator
-
-
-def restore_generator(generator: torch.Generator, state: Tensor) -> torch.Generator:
-    if len(state) == len(generator.get_state()):
-        return generator.set_state(state.cpu())
-    warnings.warn(
-        "the agent was saved on another kind of device, so the resume is not exact: its generators are seeded anew",
-        stacklevel=2,
-    )
-    return generator.manual_seed(int(np.random.SeedSequence(state.tolist()).generate_state(1)[0]))
-
-
-def _fields_of(value: Any) -> dict[str, Any] | None:
-    """The fields of a dataclass, a named tuple or a namespace."""
-    if dataclasses.is_dataclass(value) and not isinstance(value, type):
-        declared = {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
-        return declared | (vars(value) if hasattr(value, "__dict__") else {})
-    if isinstance(value, tuple) and hasattr(value, "_fields"):
-        return dict(zip(value._fields, value, strict=True))
-    return dict(vars(value)) if type(value) is types.SimpleNamespace else None
-
-
-def _make_record(kind: Any, fields: dict[str, Any]) -> Any:
-    """Without calling the class, since loading runs no code that a file names."""
-    if issubclass(kind, tuple):
-        return tuple.__new__(kind, fields.values())
-    if kind is types.SimpleNamespace:
-        return kind(**fields)
-    record = object.__new__(kind)
-    for name, value in fields.items():
-        object.__setattr__(record, name, value)
-    return record
-
-
-def _class_name(kind: type) -> str:
-    return f"{kind.__module__}:{kind.__qualname__}"
-
-
-def _find_class(class_name: str, present: Any, name: str) -> Any:
-    """A class of plain data that the program has already. Nothing is imported."""
-    module, _, path = class_name.partition(":")
-    if type(present).__qualname__ == path:
-        return type(present)
-    found: Any = sys.modules.get(module)
-    for part in path.split("."):
-        found = vars(found).get(part) if isinstance(found, type | types.ModuleType) else None
-    if isinstance(found, type) and (
-        dataclasses.is_dataclass(found)
-        or issubclass(found, enum.Enum | types.SimpleNamespace)
-        or (issubclass(found, tuple) and hasattr(found, "_fields"))
-    ):
-        return found
-    raise UsageError(f"{name} was a {path}: import that class from {module} before loading, or make one in build()")

@@ -60,7 +60,7 @@ class PPO(OnPolicyAgent[PPOConfig]):
         for batch in self.batches():
             if log_ratios and self._moved_too_far(batch):
                 break
-            log_ratio, entropy = self.gradient_step(batch)
+            log_ratio, entropy = self.take_gradient_step(batch)
             log_ratios.append(log_ratio)
 
         log_ratio = torch.cat(log_ratios)
@@ -69,7 +69,7 @@ class PPO(OnPolicyAgent[PPOConfig]):
         return self.finish_update()
 
     @compilable
-    def gradient_step(self, batch: Batch) -> tuple[Tensor, Tensor]:
+    def take_gradient_step(self, batch: Batch) -> tuple[Tensor, Tensor]:
         """Learn from one minibatch. Returns its log-ratios and entropies before the step."""
         evaluation = self.policy.evaluate(batch)
         with torch.no_grad():

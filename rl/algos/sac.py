@@ -63,11 +63,11 @@ class SAC(OffPolicyAgent[SACConfig, SquashedGaussianPolicy]):
 
     def update(self) -> dict[str, float]:
         for batch in self.batches():
-            self.gradient_step(batch)
+            self.take_gradient_step(batch)
         return self.report(temperature=math.exp(self.log_temperature.item()), target_entropy=float(self.target_entropy))
 
     @compilable
-    def gradient_step(self, batch: Batch) -> None:
+    def take_gradient_step(self, batch: Batch) -> None:
         """Step the critics, then the actor and the temperature, then the targets."""
         features = self.critics.encoder(batch["obs"])
         self.critic_optimizer.minimize(self.critic_loss(batch, features))

@@ -5,6 +5,7 @@ names that the function uses, and follows those names through objects, classes, 
 side of too much. Whatever it meets and doesn't understand, such as a NumPy generator or `print`, is a refusal.
 """
 
+import argparse
 import dataclasses
 import dis
 import enum
@@ -15,7 +16,6 @@ import types
 import weakref
 from collections import deque
 from collections.abc import Callable, Iterable
-from pathlib import PurePath
 from typing import Any
 
 import gymnasium
@@ -27,7 +27,7 @@ from rl.compiling.graph import NotCompilable
 from rl.compiling.watch import Watch
 
 CONSTANTS = (
-    *(type(None), bool, int, float, complex, str, bytes, range, slice, enum.Enum, PurePath, types.EllipsisType),
+    *(type(None), bool, int, float, complex, str, bytes, range, slice, enum.Enum, types.EllipsisType),
     *(torch.dtype, torch.device, torch.layout, torch.memory_format, np.generic, np.dtype, np.ufunc),
     *(types.GenericAlias, types.UnionType, types.NotImplementedType, types.GetSetDescriptorType),
     *(types.MemberDescriptorType, types.WrapperDescriptorType, types.MethodDescriptorType),
@@ -52,25 +52,29 @@ GLOBAL_HOOKS = {
     "torch.optim.optimizer": ("_global_optimizer_pre_hooks", "_global_optimizer_post_hooks"),
 }
 _GLOBAL_HOOKS = [(module, name) for module, names in GLOBAL_HOOKS.items() for name in names]
+NAMESPACES = types.SimpleNamespace, argparse.Namespace
 MOST_ITEMS = 2000
 
 
-def find_dependencies(function: Callable[..., Any], owner: object, skipped: Iterable[str]) -> Watch:
+def find_dependencies(
+    function: Callable[..., Any], owner: object, skipped: Iterable[str], unless_named_by_user: Iterable[str]
+) -> Watch:
     """What `function` may read when it is called on `owner`, apart from the owner's `skipped` attributes."""
-    names: set[str] = set()
+    names, users_names = set[str](), set[str]()
     while True:
-        known = len(names)
-        search = _Search(names, owner, set(skipped))
+        known = len(names), len(users_names)
+        search = _Search(names, users_names, owner, {*skipped, *(set(unless_named_by_user) - users_names)})
         search.visit(function, function.__name__)
         search.visit(owner, "self")
         for module, name in _GLOBAL_HOOKS:
             search.visit(vars(sys.modules[module])[name], "a global hook")
-        if len(names) == known:
+        if (len(names), len(users_names)) == known:
             return search.watch
 
 
 class _Search:
-    def __init__(self, names: set[str], owner: object, skipped: set[str]) -> None:
+    def __init__(self, names: set[str], users_names: set[str], owner: object, skipped: set[str]) -> None:
+        self._users_names = users_names
         self.watch, self._names, self._owner, self._skipped = Watch(), names, owner, skipped
         self._seen: dict[tuple[int, bool], object] = {}
 
@@ -95,7 +99,7 @@ class _Search:
             for part in parts:
                 self.visit(part, path)
         elif isinstance(value, dict | list | tuple | deque | set | frozenset):
-            self._collection(value, path)
+            self._collection(value, path, lambda _, item: isinstance(value, dict) and type(item) is float)
             self._class(type(value))
         elif isinstance(value, types.BuiltinFunctionType) or (_package(type(value)) == "numpy" and callable(value)):
             self._builtin(value, path)
@@ -113,7 +117,7 @@ class _Search:
         self.watch.add_tensor(tensor, path)
         for name in ("_backward_hooks", "_post_accumulate_grad_hooks") if tensor.requires_grad else ():
             self.visit(self.watch.add_attribute(tensor, name, path), f"a hook of {path}")
-        if vars(tensor):
+        if vars(tensor) or self._users_names:
             self._attributes(vars(tensor), self._names, path)
 
     def _collection(self, items: Any, path: str, lift: Callable[[Any, Any], bool] | None = None) -> None:
@@ -144,7 +148,7 @@ class _Search:
     def _instance(self, value: Any, path: str) -> None:
         kind, names = type(value), set(self._names)
         is_torch = any(_package(parent) == "torch" and parent is not nn.Module for parent in kind.__mro__)
-        is_opaque = _package(kind) in sys.stdlib_module_names | {"numpy"} and kind is not types.SimpleNamespace
+        is_opaque = _package(kind) in sys.stdlib_module_names | {"numpy"} and kind not in NAMESPACES
         if is_opaque or not hasattr(value, "__dict__") or (hasattr(kind, "__slots__") and kind.__slots__):
             raise NotCompilable(f"it uses {path}, which is a {kind.__name__}")
         members = vars(value)
@@ -158,7 +162,7 @@ class _Search:
         is_frozen = dataclasses.is_dataclass(kind) and kind.__dataclass_params__.frozen  # type: ignore[attr-defined]
         is_open = value is self._owner or not (is_torch or is_frozen or _package(kind) == "rl")
         skipped = self._skipped if value is self._owner else set()
-        self._attributes(members, names - skipped, path, lift=(int, float) if is_open else ())
+        self._attributes(members, names - skipped, path, lift=(int, float, np.float64, np.float32) if is_open else ())
         self._class(kind)
         if _package(kind) != "rl":  # a parametrisation changes a module's class
             self.watch.add_attribute(value, "__class__", path)
@@ -218,6 +222,7 @@ class _Search:
         if _has_computed_attribute(function.__code__):
             raise NotCompilable(f"{where} computes the name of an attribute")
         self._names.update(attributes)
+        self._users_names.update(attributes)
         for name in sorted(global_names & function.__globals__.keys()):
             self.watch.add_global(function.__globals__, name)
             self.visit(function.__globals__[name], name)

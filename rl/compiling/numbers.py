@@ -56,7 +56,8 @@ class Number:
         if self.tensor is None:
             assert this_thread.recording is not None and self.compute is not None
             self.tensor = this_thread.recording.number_input(self.compute, self.value)
-            if not isinstance(self.value, float):
+            this_thread.recording.conditions.append((_apply(_is_float, self).compute, _is_float(self.value)))
+            if not _is_float(self.value):
                 self.tensor = self.tensor.long()
         return self.tensor
 
@@ -69,7 +70,7 @@ class Number:
         return float(self.fixed())
 
     def __int__(self) -> int:
-        return int(self.fixed())
+        return int(_apply(int, self).fixed() if self.compute and this_thread.recording else self.fixed())
 
     def __index__(self) -> int:
         return operator.index(self.fixed())
@@ -114,6 +115,21 @@ def _apply(operation: Callable[..., Any], *operands: Any) -> Any:
     return Number(value, lambda: operation(parts[0]()))
 
 
+def _is_float(value: Any) -> bool:
+    """A schedule such as min(1, x) gives both types."""
+    return isinstance(value, float | np.floating)
+
+
+def lifted(function: Callable[..., Any]) -> Callable[..., Any]:
+    """A function of `math` that keeps a `Number` changing."""
+
+    def apply(*args: Any, **kwargs: Any) -> Any:
+        takes_it = not kwargs and len(args) <= 2 and any(type(each) is Number and each.compute for each in args)
+        return _apply(function, *args) if takes_it else function(*args, **kwargs)
+
+    return apply
+
+
 def _constant(value: Any) -> Callable[[], Any]:
     return lambda: value
 
@@ -152,22 +168,28 @@ def call_with_numbers(function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     """Call one of torch's functions with each `Number` as a tensor, where it can take one, or else as a fixed value."""
     name, kwargs = getattr(function, "__name__", "").strip("_"), dict(kwargs)
     tensors = instances((args, kwargs), Tensor)
-    if this_thread.recording is not None and name in ("tensor", "as_tensor") and type(args[0]) is Number:
-        plain = function(args[0].value, *args[1:], **kwargs)
-        return args[0].as_tensor().to(plain.device, plain.dtype, copy=True).requires_grad_(plain.requires_grad)
     if this_thread.recording is None or not tensors or name not in ARITHMETIC | {"addcmul", "addcdiv"}:
         args, kwargs = substitute((args, kwargs), Number, Number.fixed)
         return function(*args, **kwargs)
     for keyword in "alpha", "value" if name.startswith("addc") else "alpha":
         if type(kwargs.get(keyword)) is Number:
             args = (args[0], args[1] * kwargs.pop(keyword), *args[2:])
-    dtype = next((each.dtype for each in tensors if each.is_floating_point()), None)
+    floats = [each.dtype for each in tensors if each.is_floating_point()]
+    # A tensor with no dimensions doesn't widen one that has some, so it can keep its precision.
+    is_narrow = (
+        floats
+        and floats[0].itemsize < 4
+        and all(each.ndim for each in tensors)
+        and name in ("mul", "div", "add", "sub")
+    )
+    dtype = torch.float32 if is_narrow else floats[0] if floats else None
 
     def as_tensor(number: Any) -> Tensor:
-        if type(number) is not Number:  # clamp takes two tensors or two numbers
-            return torch.full((), number, dtype=dtype, device=tensors[0].device)
-        own = torch.get_default_dtype() if isinstance(number.value, float) else tensors[0].dtype
-        return number.as_tensor().to(tensors[0].device, dtype or (torch.long if own == torch.bool else own))
+        value = number.value if type(number) is Number else number  # clamp takes two tensors or two numbers
+        own = dtype or (torch.get_default_dtype() if _is_float(value) else torch.long)
+        if type(number) is not Number:
+            return torch.full((), number, dtype=own, device=tensors[0].device)
+        return number.as_tensor().to(tensors[0].device, own)
 
     args, kwargs = substitute((args, kwargs), (Number, int, float) if name in ("clamp", "clip") else Number, as_tensor)
     return function(*args, **kwargs)

@@ -3,7 +3,10 @@
 import contextlib
 import functools
 import operator
+import sys
+import traceback
 from collections.abc import Callable, Iterator, Sequence
+from types import FrameType
 from typing import Any, TypeVar, cast
 
 import numpy as np
@@ -13,17 +16,22 @@ from torch import Tensor, nn
 from rl.compiling.dependencies import CONSTANTS, find_dependencies
 from rl.compiling.graph import NotCompilable, instances, substitute
 from rl.compiling.numbers import Number, changing, this_thread
-from rl.compiling.recorder import MOST_NUMBERS, Recorder, Rewriter
+from rl.compiling.recorder import MOST_NUMBERS, Recorder
+from rl.compiling.rewriter import Rewriter
 from rl.compiling.watch import Write
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 Runner = Callable[[list[Tensor]], list[Tensor]]
 # Names that other objects have too, as in `target.update()`. The agent's all lead to `data`, which guards itself.
-NOT_FOLLOWED = "data", "update", "collect", "act", "batches", "state_dict", "load_state_dict", "close", "_compiler"
+NOT_FOLLOWED = "data", "update", "collect", "batches", "state_dict", "load_state_dict", "close", "_compiler"
 
 
 class NeedsEagerStep(Exception):
     """An optimiser makes its state in its first step."""
+
+
+class ChangesPythonState(NotCompilable):
+    """It may do so only once, as when it fills a cache."""
 
 
 class Program:
@@ -32,7 +40,7 @@ class Program:
     def __init__(
         self, function: Callable[..., Any], owner: Any, args: Any, kwargs: dict[str, Any], device: torch.device
     ) -> None:
-        self.watch = watch = find_dependencies(function, owner, skipped=NOT_FOLLOWED)
+        self.watch = watch = find_dependencies(function, owner, skipped=NOT_FOLLOWED, unless_named_by_user=["act"])
         self.runner: Runner | None = None
         self._checked_in: object = None
         if any(tensor.requires_grad for tensor in instances((args, kwargs), Tensor)):
@@ -49,7 +57,7 @@ class Program:
                 if self._optimizer_state_sizes() != states:
                     raise NeedsEagerStep
                 if change := watch.first_change():
-                    raise NotCompilable(
+                    raise ChangesPythonState(
                         f"it changes {change}, which is Python's state: use record, or a tensor in place"
                     )
                 if addresses != list(map(Tensor.data_ptr, watch.tensors)):
@@ -75,14 +83,11 @@ class Program:
 
     def holds(self, steady_period: object) -> bool:
         """Whether running the graph now does what the step would. Within one `steady_period`, only numbers change."""
-        for compute, value in self._conditions:
-            if compute() != value:
-                return False
         if steady_period is None or steady_period is not self._checked_in:
             if not self.watch.holds():
                 return False
             self._checked_in = steady_period
-        return True
+        return all(compute() == value for compute, value in self._conditions)
 
     def run(self, tensors: list[Tensor], args: Sequence[Any]) -> Any:
         """`tensors` are those in the step's `args`."""
@@ -154,11 +159,12 @@ def _record(recorder: Recorder, function: Callable[..., Any], owner: Any, args: 
     data = owner.data
     vars(owner)["data"], this_thread.recording = _DataStandIn(data), recorder
     try:
-        with Rewriter(), recorder:
+        with Rewriter(recorder), recorder:
             result = function(owner, *args, **kwargs)
     except Exception as error:
         # If the step itself is at fault, it raises again when it runs eagerly.
-        raise recorder.problem or (error if isinstance(error, NotCompilable) else _failure(error)) from None
+        reason = recorder.problem or (error if isinstance(error, NotCompilable) else _failure(error))
+        raise NotCompilable(f"{reason}{_place_of(error)}") from None
     finally:
         vars(owner)["data"], this_thread.recording = data, None
     if recorder.problem:
@@ -166,16 +172,35 @@ def _record(recorder: Recorder, function: Callable[..., Any], owner: Any, args: 
     return result
 
 
+def _place_of(error: Exception) -> str:
+    frames = [(frame, line) for frame, line in traceback.walk_tb(error.__traceback__) if _is_users(frame)]
+    return f" ({frames[-1][0].f_code.co_name}, line {frames[-1][1]})" if frames else ""
+
+
+def _is_users(frame: FrameType) -> bool:
+    return frame.f_globals.get("__name__", "").partition(".")[0] not in {
+        "rl",
+        "torch",
+        "numpy",
+        *sys.stdlib_module_names,
+    }
+
+
 def _failure(error: Exception) -> NotCompilable:
     return NotCompilable(f"recording it raised {type(error).__name__}: {str(error).partition(chr(10))[0][:200]}")
 
 
 @contextlib.contextmanager
-def _marked_gradients(tensors: list[Tensor], recorder: Recorder) -> Iterator[list[tuple[Tensor, Tensor]]]:
-    """Gives each parameter a gradient that tells whether the step uses it, replaces it or leaves it alone."""
+def _marked_gradients(tensors: list[Tensor], recorder: Recorder) -> Iterator[list[tuple[Tensor, Tensor | None]]]:
+    """Swaps each gradient for a mark, which tells whether the step uses it, replaces it or leaves it alone."""
     parameters = [each for each in tensors if each.is_leaf and (each.requires_grad or isinstance(each, nn.Parameter))]
-    before, marks = [each.grad for each in parameters], [torch.zeros_like(each) for each in parameters]
+    before = [each.grad for each in parameters]
+    marks = [None if gradient is None else torch.zeros_like(gradient) for gradient in before]
     recorder.old_gradients = set(map(id, marks))
+    if torch.is_grad_enabled():
+        recorder.conditions.append(
+            (lambda: [each.grad is None for each in parameters], [each is None for each in before])
+        )
     for parameter, mark in zip(parameters, marks, strict=True):
         parameter.grad = mark
     try:

@@ -7,7 +7,6 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from rl.compiling.graph import (
@@ -18,11 +17,10 @@ from rl.compiling.graph import (
     Operation,
     Slot,
     as_list,
-    define_sum_over_ranks,
     instances,
     substitute,
 )
-from rl.compiling.numbers import DEPENDS_ON_A_TENSOR, Number, call_with_numbers, changing
+from rl.compiling.numbers import DEPENDS_ON_A_TENSOR
 
 aten = torch.ops.aten
 MOST_NUMBERS = 256
@@ -63,6 +61,7 @@ class Recorder(TorchDispatchMode):
         self._generators = generators
         self._may_read = {id(tensor) for tensor in held}
         self._slots: dict[int, Slot] = {}
+        self._addresses: dict[int, int] = {}
         self._alive: list[Tensor] = []  # so that no id is used twice
         self._originals: list[tuple[Tensor, Tensor]] = []
         self._written: set[int] = set()
@@ -84,9 +83,19 @@ class Recorder(TorchDispatchMode):
         if not self.numbers:
             self._add_input("numbers", self._number_values, keep_original=False)
         self.numbers.append(compute)
-        with _unrecorded():
+        with unrecorded():
             self._number_values[len(self.numbers) - 1] = value
         return self._number_values[len(self.numbers) - 1]
+
+    def assign_data(self, tensor: Tensor, data: Tensor) -> None:
+        """`tensor.data = data`"""
+        if id(tensor) in self._may_read:
+            raise NotCompilable("it assigns to a parameter's .data: use copy_")
+        slot = self._slot_of(data)
+        with unrecorded():
+            tensor.data = data
+        self._alive.append(tensor)
+        self._slots[id(tensor)], self._addresses[id(tensor)] = slot, _address(data)
 
     def output(self, tensor: Tensor) -> Slot:
         """The place of `tensor` among the graph's outputs."""
@@ -127,6 +136,8 @@ class Recorder(TorchDispatchMode):
         if torch.Tag.nondeterministic_seeded in function.tags and not _never_draws(function, args, kwargs):
             return self._draw(function, args, kwargs)
         slots = substitute((args, kwargs), Tensor, self._slot_of)
+        if torch.Tag.inplace_view in function.tags and any(args[0] is each for each, _ in self._originals):
+            raise NotCompilable(f"it changes the shape of a tensor that it is given or holds, with {function}")
         for parameter, value in zip(function._schema.arguments, args, strict=False):
             if parameter.alias_info is not None and parameter.alias_info.is_write:
                 self._written.update(map(_storage, instances(value, Tensor)))
@@ -175,76 +186,21 @@ class Recorder(TorchDispatchMode):
                 raise NotCompilable(f"it reads a tensor of shape {tuple(tensor.shape)} that the agent doesn't hold")
             self.held.append(tensor)
             self._add_input("held", tensor)
+        if self._addresses[id(tensor)] != _address(tensor):
+            raise NotCompilable("it assigns to a tensor's .data: use copy_")
         return self._slots[id(tensor)]
 
     def _new_slot(self, tensor: Tensor) -> Slot:
         self._alive.append(tensor)
+        self._addresses[id(tensor)] = _address(tensor)
         slot = self._slots[id(tensor)] = Slot(len(self._alive))
         return slot
 
     def _add_input(self, kind: str, tensor: Tensor, keep_original: bool = True) -> None:
-        if tensor.layout != torch.strided:
-            raise NotCompilable("it reads a sparse tensor")
         entry = Input(self._new_slot(tensor), tuple(tensor.shape), tensor.stride(), tensor.dtype, tensor.device)
         self._inputs[kind].append(entry)
         if keep_original:
             self._originals.append((tensor, tensor.detach().clone()))
-
-
-class Rewriter(TorchFunctionMode):
-    """Replaces the calls that would leave the graph by ones that stay in it."""
-
-    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        kwargs, name = kwargs or {}, getattr(function, "__name__", "")
-        if function is Tensor.item:
-            with _unrecorded():
-                value = args[0].item()
-            tensor = args[0].detach().reshape(())
-            return Number(value, tensor=tensor.to(torch.float64 if isinstance(value, float) else torch.long, copy=True))
-        if name in ("_fused_adam_", "_fused_adamw_") and kwargs.get("grad_scale") is None:
-            return _adam(*args, **kwargs, decoupled=name == "_fused_adamw_")
-        if function is torch.distributed.all_reduce:
-            if kwargs.get("op") != torch.distributed.ReduceOp.SUM or kwargs.get("group") or kwargs.get("async_op"):
-                raise NotCompilable("it calls torch.distributed for more than a sum over all ranks")
-            define_sum_over_ranks()
-            args[0].copy_(torch.ops.plain_rl.sum_over_ranks(args[0]))
-            return None
-        if instances((args, kwargs), Number):
-            return call_with_numbers(function, args, kwargs)
-        return function(*args, **kwargs)
-
-
-def _adam(
-    parameters: list[Tensor],
-    gradients: list[Tensor],
-    means: list[Tensor],
-    squares: list[Tensor],
-    largest_squares: list[Tensor],
-    steps: list[Tensor],
-    *,
-    lr: Any,
-    decoupled: bool,
-    **options: Any,
-) -> None:
-    """torch's fused Adam, written out so that the compiler can fuse it with the rest."""
-    beta1, beta2, decay = options["beta1"], options["beta2"], options["weight_decay"]
-    rate = changing(lambda: lr) if type(lr) is float else lr  # as an input, so that runs at any rate share a graph
-    step = torch.stack(steps).double()
-    step_sizes = aten.unbind_copy.int((rate / (1 - beta1**step)).float())
-    corrections = aten.unbind_copy.int((1 - beta2**step).rsqrt().float())
-    for index, (parameter, gradient, mean, square) in enumerate(
-        zip(parameters, gradients, means, squares, strict=True)
-    ):
-        gradient = -gradient if options["maximize"] else gradient
-        if decay and decoupled:
-            parameter.mul_(1 - rate * decay)
-        elif decay:
-            gradient = gradient + decay * parameter
-        mean.copy_(beta1 * mean + (1 - beta1) * gradient)
-        square.copy_(beta2 * square + (1 - beta2) * gradient * gradient)
-        if options["amsgrad"]:
-            square = largest_squares[index].copy_(torch.maximum(largest_squares[index], square))
-        parameter.sub_(step_sizes[index] * mean / (square.sqrt() * corrections[index] + options["eps"]))
 
 
 def _require_static(function: Any, args: Any) -> None:
@@ -268,9 +224,15 @@ def _default_generator(device: torch.device) -> torch.Generator:
 
 
 @contextlib.contextmanager
-def _unrecorded() -> Iterator[None]:
+def unrecorded() -> Iterator[None]:
     with torch._C._DisableTorchDispatch(), torch._C.DisableTorchFunction():
         yield
+
+
+def _address(tensor: Tensor) -> int:
+    if tensor.layout != torch.strided:
+        raise NotCompilable("it uses a sparse tensor")
+    return tensor.data_ptr()
 
 
 def _storage(tensor: Tensor) -> int:

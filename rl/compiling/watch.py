@@ -2,7 +2,9 @@
 
 import contextlib
 import functools
+import math
 import operator
+import types
 from collections import deque
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -10,9 +12,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from rl.compiling.numbers import Number
+from rl.compiling.numbers import Number, lifted
 
 Write = tuple[Any, Any, Any]  # a dict, a key, and what the step put there
+_LIFTED_MATH = types.SimpleNamespace(
+    **{name: lifted(each) if callable(each) else each for name, each in vars(math).items()}
+)
 
 
 class Watch:
@@ -29,6 +34,7 @@ class Watch:
         self._attributes: tuple[list[Any], list[str], list[Any]] = [], [], []
         self._numbers: tuple[list[Any], list[Any], list[type]] = [], [], []
         self._sets: list[tuple[set[Any], set[Any]]] = []
+        self._math: list[tuple[dict[str, Any], str, Any]] = []
         self._read: list[Tensor] = []
         self._addresses: list[int] = []
 
@@ -44,6 +50,8 @@ class Watch:
     def add_global(self, namespace: dict[str, Any], name: str) -> None:
         self._paths[id(namespace)] = namespace.get("__name__", "")
         (self.add_number if type(namespace[name]) is float else self.add_item)(namespace, name)
+        if namespace[name] is math or getattr(namespace[name], "__self__", None) is math:
+            self._math.append((namespace, name, namespace[name]))
 
     def add_number(self, holder: Any, key: Any) -> None:
         """A number, or a tuple of them, that may change without a new graph."""
@@ -79,11 +87,12 @@ class Watch:
                 and list(map(Tensor.data_ptr, self._read)) == self._addresses
                 and not (self._sets and any(now != then for now, then in self._sets))
             )
-        except LookupError:
+        except (LookupError, AttributeError, ValueError):
             return False
 
     def first_change(self) -> str | None:
         """The name of something that is no longer as it was."""
+        self._restore_math()
         for holder, key, value in zip(*self._items, strict=True):
             with contextlib.suppress(LookupError):
                 if holder[key] is not value:
@@ -105,17 +114,27 @@ class Watch:
         ]
         for holder, key, _, number in stand_ins:
             holder[key] = number
+        for namespace, name, original in self._math:
+            namespace[name] = _LIFTED_MATH if original is math else lifted(original)
         try:
             yield
         finally:
+            self._restore_math()
             for holder, key, old, number in stand_ins:
                 if holder.get(key) is not number:
                     writes.append((holder, key, holder.get(key)))
                 holder[key] = old
             self._roll_back(copies)
 
+    def _restore_math(self) -> None:
+        for namespace, name, original in self._math:
+            if (
+                namespace.get(name) is _LIFTED_MATH
+                or getattr(namespace.get(name), "__module__", "") == lifted.__module__
+            ):
+                namespace[name] = original
+
     def _roll_back(self, copies: list[tuple[Any, Any]]) -> None:
-        """Only what the step changed is touched, since another thread may be acting meanwhile."""
         for holder, old in copies:
             if isinstance(holder, dict):
                 for key in holder.keys() - old.keys():

@@ -28,6 +28,7 @@ from rl.envs.vector import VecEnv
 from rl.errors import UsageError
 from rl.files.atomic import atomic_file
 from rl.files.text import PathLike
+from rl.nn.layers import evaluation_mode
 from rl.nn.policies import Policy
 
 ENDLESS_STEPS = 50_000
@@ -75,20 +76,16 @@ def playing(
     """A collector that acts with `actor`, which is in evaluation mode meanwhile."""
     require(callable(actor), f"actor must be a module or a function, such as agent.policy, not {type(actor).__name__}")
     device, seed = resolve_device(device), checked("seed", seed, Natural | None)
-    modes = {module: module.training for module in actor.modules()} if isinstance(actor, nn.Module) else {}
     vec_env = ensure_vec_env(env)
     try:
         if isinstance(actor, Policy):
             device = actor.device
             _require_fit(actor, vec_env)
-        for module in modes:
-            module.training = False
         masks = actor.use_action_masks if isinstance(actor, Policy) else True
         act_fn = _act_fn(actor, device, seed, deterministic)
-        yield make_collector(vec_env, act_fn, device, seed, masks=masks and "action_mask" in parameters_of(actor))
+        with evaluation_mode(actor) if isinstance(actor, nn.Module) else contextlib.nullcontext():
+            yield make_collector(vec_env, act_fn, device, seed, masks=masks and "action_mask" in parameters_of(actor))
     finally:
-        for module, training in modes.items():
-            module.training = training
         if vec_env is not env:
             vec_env.close()
 

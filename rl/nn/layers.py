@@ -37,10 +37,18 @@ def init_orthogonal(module: nn.Module, last_gain: float = 2**0.5) -> None:
 def evaluation_mode(network: nn.Module) -> Iterator[None]:
     """Turn off dropout and the like meanwhile. Parts that were in evaluation mode already stay so."""
     training = [module for module in network.modules() if module.training]
+    own_switches = [module for module in training if type(module).train is not nn.Module.train]
+    resting = [part for module in own_switches for part in module.modules() if not part.training]
+    for module in own_switches:
+        module.train(False)
     for module in training:
         module.training = False
     try:
         yield
     finally:
+        for module in own_switches:
+            module.train(True)
+        for module in resting:
+            module.training = False
         for module in training:
             module.training = True

@@ -57,7 +57,7 @@ def _minimize_without_closure(optimizer: Optimizer, max_grad_norm: float | None,
     require(
         not isinstance(optimizer, torch.optim.LBFGS),
         "LBFGS computes the loss several times in a step, and minimize has only its value: override "
-        "gradient_step, and call the optimiser's step(closure) there",
+        "take_gradient_step, and call the optimiser's step(closure) there",
     )
     minimize(optimizer, loss, max_grad_norm, peers)
 
@@ -85,10 +85,10 @@ class Adam(torch.optim.Adam):
         groups = given if isinstance(given[0], dict) else [{"params": list(dict.fromkeys(given))}]
         self.lr, self.max_grad_norm, self.peers = lr, max_grad_norm, peers
         self._group_lrs: dict[int, Callable[[], float]] = {}
-        self._norm = torch.zeros(())
+        self._trainable_at_first: set[Tensor] = set()
         super().__init__(groups, _first_lr(lr), betas, eps, weight_decay, fused=True)
-        self._norm = self._norm.to(self.parameters[0].device)
-        peers.share_weights(self.parameters)
+        self._norm = torch.zeros((), device=parameters_of(self)[0].device)
+        peers.share_weights(parameters_of(self))
 
     def minimize(self, loss: Tensor) -> None:
         """Take one step down the gradient of `loss`. Afterwards each `.grad` holds its gradient, as clipped."""
@@ -106,8 +106,18 @@ class Adam(torch.optim.Adam):
 
     @property
     def parameters(self) -> list[Tensor]:
-        """The parameters of all groups."""
-        return parameters_of(self)
+        """The parameters that it trains: all but those that have been frozen from the start."""
+        return [each for each in parameters_of(self) if each in self._trainable_at_first or each in self.state]
+
+    @property
+    def eps(self) -> float:
+        """The term that is added to the denominator. Setting it sets every group's."""
+        return float(self.param_groups[0]["eps"])
+
+    @eps.setter
+    def eps(self, value: float) -> None:
+        for group in self.param_groups:
+            group["eps"] = value
 
     @property
     def gradients(self) -> list[Tensor]:
@@ -123,6 +133,7 @@ class Adam(torch.optim.Adam):
                 self._group_lrs[len(self.param_groups)] = lr
             group["lr"] = group["scheduled_lr"] = _first_lr(lr)
         super().add_param_group(group)
+        self._trainable_at_first.update(each for each in self.param_groups[-1]["params"] if each.requires_grad)
 
     def step(self, closure: Any = None) -> Any:
         """As torch's, at the rates that are due now."""
@@ -131,11 +142,18 @@ class Adam(torch.optim.Adam):
                 group["lr"] = group["scheduled_lr"] = scheduled_lr(self, index)
         # torch wraps each class's step to call the hooks, and they have been called.
         step: Any = torch.optim.Adam.step
-        return (step.__wrapped__ if hasattr(step, "hooked") else step)(self, closure)
+        unfused = [group for group in self.param_groups if group["fused"] and not self._can_fuse(group["params"])]
+        try:
+            for group in unfused:
+                group["fused"] = False
+            return (step.__wrapped__ if hasattr(step, "hooked") else step)(self, closure)
+        finally:
+            for group in unfused:
+                group["fused"] = True
 
     def state_dict(self) -> dict[str, Any]:
         """torch's `state` and `param_groups`, beside the step count and the trained parameters' moments as lists."""
-        states = [self.state.get(each) or _unstepped(each) for each in self._listed()]
+        states = [self.state.get(each) or _unstepped(each) for each in self.parameters]
         return {
             "step": max((state["step"] for state in states), default=torch.zeros(())),
             "mean": [state["exp_avg"] for state in states],
@@ -145,27 +163,32 @@ class Adam(torch.optim.Adam):
         }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        """Copy in a `state_dict`. Settings that this optimiser was made with stay, unless they were set by hand."""
+        """Copy in a `state_dict`, as torch's does. A group that follows `lr` goes on following it."""
         state = copy.deepcopy(state)
         if "param_groups" not in state:  # format 1
-            listed = self._listed()
+            listed = self.parameters
             require(len(listed) == len(state["mean"]), "the saved optimiser has other parameters than this one")
             for each, mean, square in zip(listed, state["mean"], state["square"], strict=True):
                 own = self.state[each] = _unstepped(each)
                 for name, saved in ("step", state["step"]), ("exp_avg", mean), ("exp_avg_sq", square):
                     own[name].copy_(saved)
             return
-        for group, current in zip(state["param_groups"], self.param_groups, strict=False):
-            for name, old in state.get("defaults", {}).items():
-                if name != "lr" and group[name] == old and self.defaults.get(name, old) != old:
-                    group[name] = current[name]
         super().load_state_dict(state)
 
-    def _listed(self) -> list[Tensor]:
-        return [p for p in self.parameters if p.requires_grad or p in self.state or not isinstance(p, nn.Parameter)]
+    def _can_fuse(self, parameters: list[Tensor]) -> bool:
+        """torch's fused kernel reads plain runs of memory, and checks neither layouts nor sizes."""
+        for parameter in parameters:
+            if (gradient := parameter.grad) is not None:
+                mean = self.state.get(parameter, {}).get("exp_avg", parameter)
+                is_plain = not gradient.is_sparse and gradient.is_contiguous() and parameter.is_floating_point()
+                if not (
+                    is_plain and parameter.is_contiguous() and mean.is_contiguous() and mean.shape == parameter.shape
+                ):
+                    return False
+        return True
 
     def __getstate__(self) -> dict[str, Any]:
-        own = "lr", "max_grad_norm", "peers", "_group_lrs", "_norm"
+        own = "lr", "max_grad_norm", "peers", "_group_lrs", "_norm", "_trainable_at_first"
         return super().__getstate__() | {name: vars(self)[name] for name in own}
 
 
@@ -177,6 +200,11 @@ def follows_schedule(group: dict[str, Any]) -> bool:
 def scheduled_lr(optimizer: Adam, group_index: int) -> float:
     lr = optimizer._group_lrs.get(group_index, optimizer.lr)
     return lr() if callable(lr) else lr
+
+
+def group_lrs(optimizer: Adam) -> dict[int, Callable[[], float]]:
+    """By index, the groups that have a function of their own as their rate."""
+    return optimizer._group_lrs
 
 
 def current_lr(optimizer: Optimizer) -> float:

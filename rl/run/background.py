@@ -10,6 +10,7 @@ from typing import Any, Self
 
 from torch import Tensor
 
+from rl.algos.compiled import compiler_of
 from rl.algos.off_policy import OffPolicyAgent
 from rl.common.settings import Count, checked
 from rl.common.validation import require
@@ -58,6 +59,9 @@ class BackgroundLearner:
         self._experience = self._play()
         self._error: BaseException | None = None
         self._busy, self._pausing, self._closing = threading.Lock(), False, False
+        self._compiler = compiler_of(agent)
+        if self._compiler is not None:
+            self._compiler.pause_learner = self.paused
         self._thread = threading.Thread(target=self._learn, name="learner", daemon=True)
         self._thread.start()
 
@@ -97,6 +101,9 @@ class BackgroundLearner:
         """Stop the learner, and give the agent back to the foreground."""
         self._closing = True
         self._thread.join()
+        if self._compiler is not None:
+            self._compiler.pause_learner = None
+            self._compiler.waiting.clear()
         self._agent.acting_policy = self._agent.policy
         self._raise_any_crash()
         if isinstance(self._agent, OffPolicyAgent):
@@ -122,6 +129,8 @@ class BackgroundLearner:
                     self._sent += 1
                     self._inbox.append((version, self._agent.data.is_warming_up, item))
                 yield
+                if self._compiler is not None and not self._agent.data.collector.is_live:
+                    self._compiler.build_waiting()  # or the run could end before the learner has its graph
                 self._take_new_weights()
 
     def _take_new_weights(self) -> None:

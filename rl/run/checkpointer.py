@@ -47,7 +47,7 @@ class Checkpointer:
         self._keep: int = checked("keep", keep, Count)
         if agent.peers.rank == 0:
             join_run(Path(out), agent)
-        self.saved_steps, self._saved_time, self._env_changes = agent.steps, time.monotonic(), agent.env_changes
+        self.saved_steps, self._saved_time, self._set_env_count = agent.steps, time.monotonic(), agent.set_env_count
         self._seconds_to_save = 0.0
         self._interim: Path | None = None
 
@@ -56,7 +56,7 @@ class Checkpointer:
         """Whether it is time to `save`."""
         agent = self._agent
         by_steps = self._period is not None and agent.steps // self._period > self.saved_steps // self._period
-        return agent.peers.any(by_steps or self._is_due_by_time or agent.env_changes != self._env_changes)
+        return agent.peers.any(by_steps or self._is_due_by_time or agent.set_env_count != self._set_env_count)
 
     def save(self) -> None:
         """Write a checkpoint, and delete the oldest beyond `keep`."""
@@ -65,7 +65,7 @@ class Checkpointer:
             self._write()
             if agent.peers.rank == 0:
                 self._prune()
-        self.saved_steps, self._saved_time, self._env_changes = agent.steps, time.monotonic(), agent.env_changes
+        self.saved_steps, self._saved_time, self._set_env_count = agent.steps, time.monotonic(), agent.set_env_count
 
     def save_if_best(self, score: float) -> None:
         """Keep the agent as `out/best`, without its replay buffer, unless a higher score is there.
@@ -131,4 +131,4 @@ class Checkpointer:
 def _is_same_env(stored: Mapping[str, Any], current: Mapping[str, Any]) -> bool:
     """An environment that was made in Python has no description, so only `set_env` tells of a change."""
     recipes = stored["env"], current["env"]
-    return stored.get("env_changes", 0) == current["env_changes"] and (None in recipes or recipes[0] == recipes[1])
+    return stored.get("set_env_count", 0) == current["set_env_count"] and (None in recipes or recipes[0] == recipes[1])

@@ -11,6 +11,7 @@ import torch
 from rl.algos.agent import Agent, AgentConfig, place
 from rl.algos.checks import require_same_spaces
 from rl.algos.off_policy import OffPolicyAgent
+from rl.algos.state import load_policy_state, policy_weights, split_off_policy
 from rl.common.machine import Device, resolve_device
 from rl.common.spaces import space_from_json
 from rl.common.validation import require
@@ -42,7 +43,7 @@ def save_as(agent: AnyAgent, path: PathLike, buffer: bool, peers: Peers, **notes
     if not buffer:
         state["data"].pop("replay", None)
     description = {"steps": agent.steps, **describe(agent), "bookmarks": flushed_bookmarks(agent), **notes}
-    write_checkpoint(path, description, state.pop("policy"), state, peers)
+    write_checkpoint(path, description, split_off_policy(state), state, peers)
 
 
 def load(
@@ -120,7 +121,7 @@ def restore(
                 f"{checkpoint.folder} has no replay buffer, so the resume is not exact: it refills", stacklevel=3
             )
         with _fitting(checkpoint):
-            agent.load_state_dict({"policy": checkpoint.read("policy"), **state})
+            agent.load_state_dict({"policy": policy_weights(checkpoint.read("policy")), **state})
         if isinstance(agent, OffPolicyAgent) and agent.peers.size != manifest["world_size"]:
             agent.skip_owed_updates()
         on_failure.pop_all()
@@ -149,7 +150,7 @@ def restore_policy(
     with torch.random.fork_rng(devices=[]):
         policy: Policy = algo.make_policy(Architecture(*spaces, config, stored_networks(manifest, networks)), config)
     with _fitting(checkpoint):
-        policy.load_state_dict(checkpoint.read("policy"))
+        load_policy_state(policy, checkpoint.read("policy"))
     return place(policy, resolve_device(device)).eval().requires_grad_(False)
 
 

@@ -52,7 +52,7 @@ def describe(agent: AnyAgent) -> dict[str, Any]:
         "custom_policy": _policy_maker(type(agent)) is not _policy_maker(ALGORITHMS.get(agent.name)),
         "custom_networks": [name for name, part in vars(agent.networks).items() if part is not None],
         "env": _describe_env(agent.env.source),
-        "env_changes": agent.env_changes,
+        "set_env_count": agent.set_env_count,
         "num_envs": agent.env.num_envs,
         "observation_space": space_to_json(agent.policy.observation_space),
         "action_space": space_to_json(agent.policy.action_space),

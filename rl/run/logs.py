@@ -47,7 +47,7 @@ class Logger:
         info_keys = [info_keys] if isinstance(info_keys, str) else info_keys
         self._info_keys = list(dict.fromkeys([*agent.env.metadata.get("info_keys", ()), *info_keys]))
         self._recent: deque[dict[str, float]] = deque(maxlen=RECENT_EPISODES)
-        self._env_changes = agent.env_changes
+        self._set_env_count = agent.set_env_count
         self._sums: defaultdict[str, float] = defaultdict(float)
         self._counts: Counter[str] = Counter()
         self._written_steps = self._unsaturated_steps = self._timed_steps = agent.steps
@@ -72,8 +72,8 @@ class Logger:
         started, seconds = time.perf_counter(), self._seconds
         # Every other phase times itself, so a user's own loop needs no stopwatch.
         seconds["updating"] += self._earlier_seconds + started - sum(seconds.values())
-        if self._env_changes != self._agent.env_changes:
-            self._env_changes = self._agent.env_changes
+        if self._set_env_count != self._agent.set_env_count:
+            self._set_env_count = self._agent.set_env_count
             self._recent.clear()
         for episode in self._agent.episodes:
             self._recent.append(self._figures_of(episode))

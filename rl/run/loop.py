@@ -52,7 +52,7 @@ class Loop:
         bookmark: Bookmark = {}
         self.needs_first_checkpoint = False
         if out and is_first:
-            is_in_same_env = own_run(out, agent).get("env_changes", 0) == agent.env_changes
+            is_in_same_env = own_run(out, agent).get("set_env_count", 0) == agent.set_env_count
             bookmark = join_run(out, agent, train=config.to_dict(), **({"steps": steps} if steps > agent.steps else {}))
             self.needs_first_checkpoint = not (is_in_same_env and numbered_checkpoints(out / CHECKPOINTS))
         self.needs_first_checkpoint = agent.peers.any(self.needs_first_checkpoint)

@@ -105,7 +105,7 @@ def own_bookmark(folder: Path, agent: AnyAgent) -> Bookmark:
 
 def moment_of(agent: AnyAgent) -> list[int]:
     """Tells whether a note in a bookmark is of the agent as it is now."""
-    return [agent.steps, agent.env_changes]
+    return [agent.steps, agent.set_env_count]
 
 
 def require_in_place(folder: Path, agent: AnyAgent | None = None) -> None:
@@ -142,14 +142,16 @@ def as_last_told(folder: Path, checkpoint: Checkpoint) -> dict[str, Any]:
     with contextlib.suppress(UsageError):  # a checkpoint on its own
         run = read_run(folder)
         # Format 1 has no count, and didn't keep run.json current.
-        if run.get("env_changes") == checkpoint.manifest.get("env_changes", 0):
+        if run.get("set_env_count") == checkpoint.manifest.get("set_env_count", 0):
             return checkpoint.manifest | {key: run.get(key) for key in CHANGEABLE_KEYS}
     return checkpoint.manifest
 
 
 def tell_run(folder: Path, description: Mapping[str, Any], steps: int | None) -> None:
     """Store new settings at once, so that they hold even if the run is killed before it starts."""
-    told = {key: description.get(key) for key in CHANGEABLE_KEYS} | {"env_changes": description.get("env_changes", 0)}
+    told = {key: description.get(key) for key in CHANGEABLE_KEYS} | {
+        "set_env_count": description.get("set_env_count", 0)
+    }
     _update(folder, read_run(folder), told | ({"steps": steps} if steps else {}))
 
 

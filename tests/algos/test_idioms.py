@@ -74,6 +74,7 @@ IDIOMS = {
     "vector": lambda policy, _: nn.utils.vector_to_parameters(
         0.5 * nn.utils.parameters_to_vector(policy.parameters()).detach(), policy.parameters()
     ),
+    "other strides": lambda policy, _: setattr(first(policy).weight, "data", torch.randn(3, 16).t()),
     "load": lambda policy, _: policy.actor.load_state_dict({k: 2 * v for k, v in policy.actor.state_dict().items()}),
     "init": lambda policy, _: nn.init.xavier_uniform_(first(policy).weight),
     "move": lambda policy, _: policy.actor.double().float().to("cpu"),
@@ -353,6 +354,38 @@ def test_a_setting_that_a_subclass_had_before_the_library_stays_its_own(reads_it
         def loss(self, batch, evaluation):
             return super().loss(batch, evaluation) + self.config.weight_decay * first(self.policy).weight.square().sum()
 
-    with warnings.catch_warnings(action="error"):
+    with warnings.catch_warnings(action="error") if reads_it else pytest.warns(match="declares weight_decay itself"):
         agent = (OwnPenalty if reads_it else OtherDefault)("CartPole-v1")
-    assert agent.optimizer.param_groups[0]["weight_decay"] == (0 if reads_it else 0.1)
+    assert agent.optimizer.param_groups[0]["weight_decay"] == 0
+
+
+def test_a_grown_layer_is_an_error_as_in_torch():
+    layer = nn.Linear(2, 2, bias=False)
+    optimizer = Adam(layer.parameters(), 0.1)
+    optimizer.minimize(layer.weight.sum())
+    layer.weight.data = torch.ones(9, 2)
+    with pytest.raises(RuntimeError, match="size"):
+        optimizer.minimize(layer.weight.sum())
+
+
+def test_a_module_with_its_own_train_is_told_of_evaluation():
+    class Noisy(nn.Linear):
+        noise = 1.0
+
+        def train(self, mode=True):
+            self.noise = float(mode)
+            return super().train(mode)
+
+        def forward(self, inputs):
+            return super().forward(inputs) + self.noise * torch.randn(())
+
+    policy, obs = make_agent("ppo", env_for("ppo"), networks=Networks(actor=Noisy)).policy, observations(VECTOR)
+    assert torch.equal(policy(obs).action, policy(obs).action) and policy.actor.head.noise == 1
+
+
+def test_a_second_optimiser_that_gets_no_gradients_is_pointed_out():
+    agent, extra = make_agent("ppo", "CartPole-v1"), nn.Linear(1, 1)
+    agent.extra_optimizer = optim.SGD(extra.parameters())
+    agent.optimizer.minimize(agent.policy.value(torch.ones(1, 4)).sum() + extra.weight.sum())
+    with pytest.warns(UserWarning, match="steps with no gradients"):
+        agent.extra_optimizer.step()

@@ -17,13 +17,15 @@ from gymnasium import spaces
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch import nn
+from torch.nn.utils import prune
 
 import rl
+from rl.algos.module_changes import ModuleChanges
 from rl.algos.packing import Packer
 from rl.algos.ppo import PPO
 from rl.errors import UsageError
 from rl.eval import export_policy
-from rl.nn import Networks
+from rl.nn import Adam, Networks
 from rl.run.algorithms import ALGORITHMS
 from rl.run.tensor_file import read_state, write_state
 from tests.algos import toys
@@ -84,9 +86,11 @@ NESTED_DATA = st.recursive(
 @settings(max_examples=60)
 @given(NESTED_DATA)
 def test_any_nesting_survives_a_file(tmp_path_factory, value):
-    packer, path = Packer({}, torch.device("cpu")), tmp_path_factory.mktemp("state") / "file"
+    packer, path = Packer({}, {}, ModuleChanges({}), torch.device("cpu")), tmp_path_factory.mktemp("state") / "file"
     write_state(packer.pack(value, "x"), path)
-    assert repr(packer.unpack(*read_state(path), None, "x")) == repr(value)
+    assert repr(Packer({}, {}, ModuleChanges({}), torch.device("cpu")).unpack(*read_state(path), None, "x")) == repr(
+        value
+    )
 
 
 class Consolidating(PPO):
@@ -306,3 +310,98 @@ def test_a_changed_temperature_or_rate_holds_or_is_refused(tmp_path):
     rl.save(agent, tmp_path)
     with pytest.raises(UsageError, match="lr can't take effect"):
         rl.load(tmp_path, config=dataclasses.replace(agent.config, lr=0.1))
+
+
+class Heads(nn.Module):
+    def __init__(self, inputs, outputs):
+        super().__init__()
+        self.heads, self.task = nn.ModuleList(nn.Linear(inputs, outputs) for _ in range(2)), 0
+
+    def forward(self, features):
+        return self.heads[self.task](features)
+
+
+class Surgical(PPO):
+    notes = []
+
+    @classmethod
+    def make_policy(cls, architecture, config):
+        policy = super().make_policy(architecture, config)
+        policy.actor.head[-1] = Heads(16, 2)
+        policy.critic.head[0].weight.data = policy.critic.head[0].weight.data.t().contiguous().t()
+        return policy
+
+    def build(self, architecture):
+        self.spare = copy.deepcopy(self.policy.critic.head)
+        self.optimizer = self.make_optimizer([*self.policy.parameters(), *self.spare.parameters()])
+        self.spares = {"sgd": torch.optim.SGD(self.policy.parameters(), 0.1, momentum=0.9)}
+        self.teacher, self.mask = self.policy, torch.ones(16)
+        self.policy.actor.head[0].bias.register_hook(self.mask.mul)
+
+    def loss(self, batch, evaluation):
+        return (
+            super().loss(batch, evaluation)
+            + (self.teacher.value(batch["obs"]).detach() - evaluation.value).square().mean()
+        )
+
+
+def replace_layer(agent):
+    agent.policy.critic.head[-1] = nn.Linear(16, 1)
+    agent.optimizer.add_param_group({"params": agent.policy.critic.head[-1].parameters()})
+
+
+SURGERY = {
+    "task": lambda agent: setattr(agent.policy.actor.head[-1], "task", 1),
+    "head": lambda agent: setattr(agent.policy.critic, "head", agent.spare),
+    "teacher": lambda agent: setattr(agent, "teacher", copy.deepcopy(agent.policy)),
+    "mask": lambda agent: agent.mask.zero_(),
+    "activation": lambda agent: agent.policy.actor.head.__setitem__(1, nn.LeakyReLU(0.3)),
+    "dropout": lambda agent: agent.policy.actor.head.insert(1, nn.Dropout(0.2)),
+    "layer": replace_layer,
+    "another optimiser": lambda agent: setattr(agent, "optimizer", agent.spares["sgd"]),
+    "own Adam": lambda agent: setattr(agent, "optimizer", Adam(agent.policy.parameters(), 0.02, betas=(0.5, 0.6))),
+    "gamma": lambda agent: setattr(agent, "config", dataclasses.replace(agent.config, gamma=0.1, max_grad_norm=1e-6)),
+}
+
+
+@pytest.mark.parametrize("change", SURGERY)
+@pytest.mark.filterwarnings("error")
+def test_a_change_to_the_networks_in_mid_run_is_resumed(change, tmp_path):
+    agent, untouched = [
+        Surgical("CartPole-v1", make_agent("ppo", "CartPole-v1", lr=0.02).config, seed=0) for _ in range(2)
+    ]
+    learn(agent, 16)
+    SURGERY[change](agent)
+    learn(agent, 32)
+    rl.save(agent, tmp_path)
+    resumed, obs = rl.load(tmp_path, algo=Surgical), torch.randn(9, 4)
+    torch.testing.assert_close(*[[p.grad for p in each.policy.parameters()] for each in (resumed, agent)])
+    policies = rl.load_policy(tmp_path, algo=Surgical), copy.deepcopy(agent.policy).eval()
+    assert torch.equal(*[policy.actor(obs) for policy in policies])
+    assert learn(resumed, 64) == learn(agent, 64) != learn(untouched, 64)
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        (lambda head: prune.l1_unstructured(head[0], "weight", 0.5), r"head\.0 has other weights"),
+        (lambda head: head.append(nn.Linear(2, 2)), "head has a layer that is unlike"),
+        (lambda head: head.register_forward_hook(print), "head has a hook"),
+    ],
+)
+def test_a_change_that_loading_cannot_repeat_is_named_at_the_first_save(change, message, tmp_path):
+    agent = make_agent("ppo", "CartPole-v1")
+    change(agent.policy.actor.head)
+    with pytest.warns(UserWarning, match=message):
+        rl.save(agent, tmp_path)
+
+
+def test_shared_data_stays_shared_and_a_classes_list_is_saved(tmp_path, monkeypatch):
+    monkeypatch.setattr(Surgical, "notes", [])
+    agent = Surgical("CartPole-v1", make_agent("ppo", "CartPole-v1").config)
+    agent.first = agent.second = [1]
+    agent.notes.append("kept")
+    rl.save(agent, tmp_path)
+    monkeypatch.setattr(Surgical, "notes", [])
+    loaded = rl.load(tmp_path, algo=Surgical)
+    assert loaded.first is loaded.second and loaded.notes == ["kept"]

@@ -7,18 +7,20 @@ import random
 import time
 import warnings
 from functools import partial
+from pathlib import Path
 
 import numpy as np
 import pytest
 import torch
 from gymnasium import spaces
 from torch import nn, optim
-from torch.nn.functional import dropout
+from torch.nn.functional import dropout, one_hot
 
 import rl
 from rl.algos.ppo import PPO
 from rl.algos.sac import SAC
 from rl.nn import Networks
+from rl.run import BackgroundLearner
 from tests.algos import toys
 from tests.algos.test_contract import NESTED, OPTIONS, env_for, same_weights, weights
 from tests.algos.test_idioms import ELEMENTWISE, IDIOMS, SCHEDULERS, first, networks_of
@@ -50,7 +52,7 @@ def compare(make, updates=5, between=lambda agent, update: None):
 
 
 def is_compiled(agent, said):
-    steps = [name for name in agent._compiler._graphs if name.endswith("gradient_step")]
+    steps = [name for name in agent._compiler._graphs if name.endswith("take_gradient_step")]
     return not said and steps and agent._compiler.compiled_calls > 0
 
 
@@ -128,6 +130,23 @@ def gradient_penalty(self, batch, x):
     return torch.autograd.grad(self.policy.value(obs).sum(), obs, create_graph=True)[0].square().mean()
 
 
+def straight_through(self, batch, x):
+    hard = x * 1
+    hard.data = hard.data.sign()
+    return hard * hard
+
+
+def fill_cache(self, batch, x):
+    if self.steps > 20 and not hasattr(self, "cache"):
+        self.cache = torch.ones(3)
+    return x * getattr(self, "cache", x).sum()
+
+
+def scale_gradient(self, batch, x):
+    x.register_hook(lambda gradient: gradient * torch.tensor([gradient.abs()]).sum())
+    return x * x
+
+
 def keep_last(self, batch, x):
     self.last = x.detach()
     return x
@@ -162,6 +181,22 @@ COMPILED_TERMS = {
     "global generator": lambda self, batch, x: (dropout(batch["obs"] * x) * torch.rand_like(batch["obs"])).sum(),
     "permutation": lambda self, batch, x: x * batch["advantage"][torch.randperm(8)[:2]].sum() * torch.randint(3, ()),
     "item": lambda self, batch, x: x / (1 + abs(x.item())),
+    "int, then float": lambda self, batch, x: x * self.current(lambda steps: min(1, 20 / steps)),
+    "schedule of the step's values": lambda self, batch, x: (
+        x * self.current(partial(lambda k, steps: k * steps / 50, self.beta))
+    ),
+    "math on a counter": lambda self, batch, x: x * math.cos(self.steps / 100) * (1 + int(self.steps / 1000)),
+    "assigned data": straight_through,
+    "tensor of tensors": lambda self, batch, x: (
+        x * torch.tensor([x.detach(), batch["value"][0], self.beta]).softmax(0)[0]
+    ),
+    "small integers": lambda self, batch, x: x * (batch["obs"].abs().mul(255).byte() / (self.calls + 256)).sum(),
+    "one hot": lambda self, batch, x: x * one_hot((batch["advantage"] > 0).long(), 2)[:, 0].sum(),
+    "validated distribution": lambda self, batch, x: (lambda d: d.log_prob(d.sample()))(
+        torch.distributions.Normal(x, 2.0)
+    ),
+    "cache": fill_cache,
+    "hook with a tensor of tensors": scale_gradient,
     "record": recorded,
     "counter": count_calls,
     "edited batch": edit_batch,
@@ -175,6 +210,10 @@ EAGER_TERMS = {
     "depends on a tensor's value": lambda self, batch, x: x if x > 0 else -x,
     "depends on a tensor's value,": swallowed,
     "tensor's value, as": lambda self, batch, x: x * math.sin(x.item()),
+    "tensor's value, as `": lambda self, batch, x: x * float(np.median(batch["advantage"])),
+    "`float(tensor)` do (<lambda>, line": lambda self, batch, x: x * torch.Tensor([x.detach()]).sum(),
+    "changes the shape": lambda self, batch, x: x * batch["reward"].unsqueeze_(1).sum(),
+    "self.path, which is a": lambda self, batch, x: x * self.path.exists(),
     "shape that": lambda self, batch, x: x * batch["advantage"][batch["advantage"] > 0].sum(),
     "uses random": lambda self, batch, x: x * random.random(),
     "<lambda> uses random": lambda self, batch, x: x * np.random.rand(),
@@ -200,6 +239,7 @@ def with_term(term, monkeypatch, updates=5):
 
         def build(self, architecture):
             super().build(architecture)
+            self.path = Path()
             self.calls, self.log, self.memories, self.suffix = 0, [], [], "ta"
             self.held, self.rng, self.array = torch.ones(()), np.random.default_rng(0), np.ones(1)
             self.view = self.policy.critic.head[0].weight.detach()
@@ -232,13 +272,13 @@ def test_python_in_a_loss_is_followed(term, monkeypatch):
 @pytest.mark.parametrize("cause", EAGER_TERMS)
 def test_what_a_graph_cannot_do_runs_eagerly_with_one_warning(cause, monkeypatch):
     _, (warning,) = with_term(EAGER_TERMS[cause], monkeypatch)
-    assert cause in warning and "PPO.gradient_step is not compiled" in warning
+    assert cause in warning and "PPO.take_gradient_step is not compiled" in warning
 
 
 def test_a_step_that_needs_ever_new_graphs_ends_up_eager(monkeypatch, request):
     if request.config.getoption("broad"):
         pytest.skip("it would only compile eight graphs")
-    _, (warning,) = with_term(lambda self, batch, x: x * math.log(self.steps), monkeypatch, updates=10)
+    _, (warning,) = with_term(lambda self, batch, x: x * float(self.steps), monkeypatch, updates=10)
     assert "keeps changing" in warning
 
 
@@ -309,12 +349,12 @@ def test_a_scheduler_needs_no_new_graph(scheduler):
             return metrics
 
     agent, said = compare(of_class(Scheduled, "ppo", lr=0.01))
-    assert is_compiled(agent, said) and len(agent._compiler._graphs["PPO.gradient_step"]) == 1
+    assert is_compiled(agent, said) and len(agent._compiler._graphs["PPO.take_gradient_step"]) == 1
 
 
 def test_a_step_written_in_plain_torch_is_compiled_whole():
     class Plain(SAC):
-        def gradient_step(self, batch):
+        def take_gradient_step(self, batch):
             self.critic_optimizer.zero_grad()
             self.critic_loss(batch, batch["obs"]).backward()
             nn.utils.clip_grad_value_(self.critics.parameters(), 0.1)
@@ -323,12 +363,12 @@ def test_a_step_written_in_plain_torch_is_compiled_whole():
                 first(self.policy).weight.mul_(0.9)
 
     agent, said = compare(of_class(Plain, "sac"))
-    assert is_compiled(agent, said) and next(iter(agent._compiler._graphs)).endswith("Plain.gradient_step")
+    assert is_compiled(agent, said) and next(iter(agent._compiler._graphs)).endswith("Plain.take_gradient_step")
 
 
 def test_accumulating_over_steps_runs_eagerly():
     class Accumulating(SAC):
-        def gradient_step(self, batch):
+        def take_gradient_step(self, batch):
             self.critic_loss(batch, batch["obs"]).backward()
             if self.updates % 2 == 0:
                 self.critic_optimizer.step()
@@ -336,6 +376,49 @@ def test_accumulating_over_steps_runs_eagerly():
 
     _, (warning,) = compare(of_class(Accumulating, "sac"))
     assert ".grad from before the step" in warning
+
+
+def test_a_number_that_becomes_none():
+    class Optional(PPO):
+        def loss(self, batch, evaluation):
+            return super().loss(batch, evaluation) * (2 if self.beta is not None and self.beta > 0 else 1)
+
+    between = lambda agent, update: setattr(agent, "beta", None if update > 2 else 0.5)  # noqa: E731
+    assert is_compiled(
+        *compare(of_class(Optional, "ppo", clip_range=lambda steps: 1 if steps < 40 else 0.01), 5, between)
+    )
+
+
+def test_masking_gradients_through_data_and_zeroing_last():
+    class Masked(SAC):
+        def take_gradient_step(self, batch):
+            self.critic_loss(batch, batch["obs"]).backward()
+            for parameter in self.critics.parameters():
+                parameter.grad.data = parameter.grad.data * (parameter > 0)
+            self.critic_optimizer.step()
+            self.critic_optimizer.zero_grad()
+
+    assert is_compiled(*compare(of_class(Masked, "sac")))
+
+
+def test_a_background_actor_keeps_its_own_writes():
+    class Counting(SAC):
+        def build(self, architecture):
+            super().build(architecture)
+            self.acted = 0
+
+        def explore(self, features):
+            self.acted += 1
+            return super().explore(features)
+
+        def actor_loss(self, batch, features):
+            return super().actor_loss(batch, features) * (1 + 1 / self.acted)
+
+    agent = of_class(Counting, "sac")(True)
+    with BackgroundLearner(agent) as learner:
+        while agent._compiler.compiled_calls < 5:
+            learner.collect()
+    assert agent.acted == (agent.steps - 10) / 2
 
 
 def test_a_copy_of_a_compiled_agent_learns_on_its_own_weights():

@@ -60,6 +60,8 @@ def pretend_graphs(monkeypatch):
     monkeypatch.setattr(backend, "obstacle", lambda device: None)
     monkeypatch.setattr(backend, "load", load)
     monkeypatch.setattr(Recorder, "_draw", draw)
+    # Or the pretend device would see the backward pass's calls, in which the real device is the CPU.
+    monkeypatch.delattr(torch.overrides, "redispatch_function", raising=False)
     monkeypatch.setattr(torch.cuda, "CUDAGraph", PretendGraph)
     monkeypatch.setattr(torch.cuda, "graph", capture)
     monkeypatch.setattr(torch.Tensor, "pin_memory", lambda tensor: tensor.clone())
@@ -80,7 +82,7 @@ def test_a_captured_step_agrees_with_the_eager_one_and_never_waits(algo):
             batch = next(agent.data.sampler() if algo in ("ppo", "a2c") else agent.batches())
             waits = gpu.waits
             for _ in range(3):
-                agent.gradient_step(batch)
+                agent.take_gradient_step(batch)
             assert gpu.waits == waits
             results.append((metrics, [parameter.detach().cpu() for parameter in agent.policy.parameters()]))
     assert agent._compiler.compiled_calls >= 3

@@ -68,7 +68,7 @@ def test_a_new_config_or_environment_in_python_outlives_a_kill(monkeypatch):
             train(agent, 16, "run")
         loaded = rl.load("run")
         assert (loaded.config.gamma, loaded.env.source) == (0.5, agent.env.source)
-    assert loaded.env_changes == 1
+    assert loaded.set_env_count == 1
 
 
 def test_a_resumed_run_of_format_1_is_format_2_throughout(command):
@@ -77,7 +77,7 @@ def test_a_resumed_run_of_format_1_is_format_2_throughout(command):
     command("resume", "run", "--steps", 128, "--env", run_file()["env"]["id"])
     run, manifest = run_file(), json.loads(Path("run/checkpoints/0000000128/checkpoint.json").read_text())
     shared = run.keys() & manifest.keys() - {"format"}
-    assert run["version"] == 2 and {"config", "env_changes"} <= shared
+    assert run["version"] == 2 and {"config", "set_env_count"} <= shared
     assert all(run[key] == manifest[key] for key in shared)
 
 
