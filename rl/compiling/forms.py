@@ -15,7 +15,8 @@ from rl.common.processor import cpu_description
 
 THIN = 8
 ONEDNN_FROM = 2_000_000  # multiplications; below this, the cost of calling oneDNN outweighs its speed
-OPTIONS = {"cpp.enable_floating_point_contract_flag": "fast", "aot_inductor.allow_stack_allocation": True}
+# Not allow_stack_allocation: with it, each run overwrites the outputs of the one before.
+OPTIONS = {"cpp.enable_floating_point_contract_flag": "fast"}
 
 
 def product(left: Tensor, right: Tensor, bias: Tensor | None = None) -> Tensor:

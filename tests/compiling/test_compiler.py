@@ -40,7 +40,9 @@ rl.save(agent, sys.argv[1])
 @needs_compiler
 def test_a_compiled_run_agrees_resumes_with_an_empty_cache_and_learns_in_the_background(tmp_path, monkeypatch):
     monkeypatch.setenv("RL_CACHE_DIR", str(tmp_path / "cache"))
-    make = partial(make_agent, "sac", "Pendulum-v1", hidden=(12,), batch_size=12, lr=FALLING, priority_alpha=0.5)
+    make = partial(
+        make_agent, "sac", "Pendulum-v1", hidden=(12,), batch_size=12, lr=FALLING, priority_alpha=0.5, gradient_steps=2
+    )
     agent, said = compare(lambda compile: make(compile=compile))
     assert is_compiled(agent, said) and len(list((tmp_path / "cache").iterdir())) == 1
     rl.save(agent, tmp_path / "saved")
