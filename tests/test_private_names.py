@@ -7,10 +7,11 @@ import pytest
 
 ROOT = Path(__file__).parent.parent
 BY_NAME = "getattr", "setattr", "hasattr", "delattr"
+PUBLIC = "_", "_asdict", "_fields", "_make", "_replace"  # a named tuple's methods
 
 
 def is_private(name):
-    return name.startswith("_") and not name.endswith("__") and name != "_"
+    return name.startswith("_") and not name.endswith("__") and name not in PUBLIC
 
 
 def defined(tree):
