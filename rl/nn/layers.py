@@ -41,14 +41,19 @@ def evaluation_mode(network: nn.Module) -> Iterator[None]:
     resting = [part for module in own_switches for part in module.modules() if not part.training]
     for module in own_switches:
         module.train(False)
-    for module in training:
-        module.training = False
+    _set_training(training, False)
     try:
         yield
     finally:
         for module in own_switches:
             module.train(True)
-        for module in resting:
-            module.training = False
-        for module in training:
-            module.training = True
+        _set_training(resting, False)
+        _set_training(training, True)
+
+
+def _set_training(modules: list[nn.Module], mode: bool) -> None:
+    for module in modules:
+        if "training" in (members := vars(module)):
+            members["training"] = mode  # assigning an attribute of a module is ten times slower
+        else:
+            module.training = mode

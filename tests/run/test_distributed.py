@@ -95,7 +95,7 @@ def use_batch(agent, batch, seen):
         agent.data.storage.batch.update(batch)
         agent.data.sampler = lambda: [batch]
     else:
-        agent.data.sample, agent.data.new_observations = lambda *_, **__: dict(batch), lambda: [seen]
+        agent.data.sample, agent.data.new_observations = lambda *_, **__: dict(batch), lambda **_: [seen]
 
 
 @pytest.mark.parametrize("algo", ONE_BATCH)

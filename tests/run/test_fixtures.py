@@ -53,3 +53,10 @@ def test_an_old_run_acts_as_it_did_and_trains_on(command, env_id):
     assert "128 steps" in command("resume", "run", "--steps", 128, "--env", env_id).out
     assert not same_weights("run", agent.policy)
     assert episode_log("run")[: len(episodes)] == episodes != episode_log("run")
+
+
+def test_format_2_keeps_what_was_done_in_mid_run():
+    agent = rl.load(FIXTURES[0].with_name("format-2-ppo"))
+    assert type(agent.optimizer).__name__ == "SGD" and not agent.policy.critic.head[0].weight.requires_grad
+    assert type(agent.policy.actor.head[1]).__name__ == "ELU"
+    assert agent.history.maxlen == 3 and agent.history[0]["task"] == "first"
