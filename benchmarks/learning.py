@@ -77,16 +77,16 @@ TASKS = {
 }
 
 
-def run_one(name: str, seed: int) -> None:
+def run_one(name: str, seed: int, runs: Path, compile: bool) -> None:
     """Train on one thread, then evaluate the last policy on seeds that it did not train on."""
     tune_process(1)
-    task, folder = TASKS[name], RUNS / name / f"seed{seed}"
+    task, folder = TASKS[name], runs / name / f"seed{seed}"
     if task.algo == "sb3":
         from benchmarks import sb3_reference
 
         actor, steps = sb3_reference.trained_actor(seed, folder), sb3_reference.STEPS
     else:
-        agent = ALGORITHMS[task.algo](task.env, rl.preset(task.algo, task.env, **task.changes), seed=seed)
+        agent = ALGORITHMS[task.algo](task.env, rl.preset(task.algo, task.env, compile=compile, **task.changes), seed=seed)
         steps = task.steps or preset_steps(task.algo, task.env)
         rl.train(agent, steps, folder, eval_period=None, save_buffer=False, keep_checkpoints=1, progress=False)
         agent.close()
@@ -119,13 +119,20 @@ def main() -> None:
     parser.add_argument("names", nargs="*", metavar="NAME", help=f"any of {', '.join(TASKS)}; all by default")
     parser.add_argument("--seed", type=int, help="run this one seed of one task, in this process")
     parser.add_argument("--report", action="store_true", help="only report the finished runs")
+    parser.add_argument("--compile", action="store_true", help="compile, and only print each seed's return")
     args = parser.parse_args()
+    runs = RUNS.with_name("learning-compiled") if args.compile else RUNS
     if args.seed is not None:
-        return run_one(*args.names, args.seed)
+        return run_one(*args.names, args.seed, runs, args.compile)
     for name in [] if args.report else args.names or TASKS:
         for seed in range(TASKS[name].seeds):
-            if not (RUNS / name / f"seed{seed}" / "result.json").exists():
-                subprocess.run([sys.executable, "-m", "benchmarks.learning", name, "--seed", str(seed)], check=True)
+            if not (result := runs / name / f"seed{seed}" / "result.json").exists():
+                flags = [name, "--seed", str(seed), *["--compile"] * args.compile]
+                subprocess.run([sys.executable, "-m", "benchmarks.learning", *flags], check=True)
+            if args.compile:
+                print(f"{name}, seed {seed}: {json.loads(result.read_text())['eval_return']:.1f}", flush=True)
+    if args.compile:
+        return
     from benchmarks.learning_report import report
 
     report(TASKS, RUNS, RESULTS)

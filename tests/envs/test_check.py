@@ -50,7 +50,7 @@ def reused_array():
     return lambda: np.negative(array, out=array)
 
 
-@pytest.mark.parametrize("env_id", ["CartPole-v1", "Pendulum-v1", "Taxi-v4", "Blackjack-v1"])
+@pytest.mark.parametrize("env_id", ["CartPole-v1", "Pendulum-v1", "Taxi", "Blackjack-v1"])
 def test_sound_environments_pass(env_id):
     assert problems(check_env(env_id)) == []
 
