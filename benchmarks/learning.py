@@ -86,7 +86,9 @@ def run_one(name: str, seed: int, runs: Path, compile: bool) -> None:
 
         actor, steps = sb3_reference.trained_actor(seed, folder), sb3_reference.STEPS
     else:
-        agent = ALGORITHMS[task.algo](task.env, rl.preset(task.algo, task.env, compile=compile, **task.changes), seed=seed)
+        agent = ALGORITHMS[task.algo](
+            task.env, rl.preset(task.algo, task.env, compile=compile, **task.changes), seed=seed
+        )
         steps = task.steps or preset_steps(task.algo, task.env)
         rl.train(agent, steps, folder, eval_period=None, save_buffer=False, keep_checkpoints=1, progress=False)
         agent.close()

@@ -2,13 +2,10 @@
 
 import contextlib
 import dataclasses
-import functools
-import inspect
 import math
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator, Mapping
-from dataclasses import dataclass
-from typing import Any, ClassVar, Generic, TypeAlias, TypeVar, cast
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any, ClassVar, Generic, TypeAlias, TypeVar
 
 import numpy as np
 import torch
@@ -17,14 +14,16 @@ from torch import Tensor, nn
 
 from rl.algos.changes import changed_settings, follow_new_config, state_to_drop, update_optimizers
 from rl.algos.checks import check_config, check_networks, library_setting, require_same_spaces
-from rl.algos.compiled import compilable, fit_compiler_to_data, make_compiler, steadily
+from rl.algos.compiled import fit_compiler_to_data, make_compiler
+from rl.algos.config import AgentConfig as AgentConfig
 from rl.algos.optimizers import check_optimizer_settings, make_adam, optimizers_of, warn_of_no_gradients
-from rl.algos.randomness import GlobalRandomState, with_own_random_state
+from rl.algos.randomness import GlobalRandomState
 from rl.algos.state import as_constructed, load_state, state_of
+from rl.algos.subclassing import wrap_methods
 from rl.common.limits import networks_within_memory, require_sizes
 from rl.common.machine import Device, resolve_device
 from rl.common.processor import has_bfloat16
-from rl.common.settings import Count, Decay, Fraction, Natural, NonNegative, Positive, Schedule, checked
+from rl.common.settings import Natural, Schedule, checked
 from rl.common.spaces import Space, require_action_space, space_tree
 from rl.common.validation import require
 from rl.compiling.numbers import Number, changing, this_thread
@@ -34,42 +33,12 @@ from rl.data.manager import DataManager
 from rl.data.replay import ReplayBufferDataManager
 from rl.envs.ensure import EnvLike, ensure_copies, ensure_vec_env, is_source
 from rl.errors import DivergenceError
-from rl.nn.architecture import Architecture, NetworkConfig, Networks
+from rl.nn.architecture import Architecture, Networks
 from rl.nn.encoders import has_image
 from rl.nn.layers import evaluation_mode
 from rl.nn.optimizer import Adam, add_minimize, current_lr, parameters_of
 from rl.nn.peers import ALONE, Peers
 from rl.nn.policies import Policy
-
-
-@dataclass(frozen=True, kw_only=True)
-class AgentConfig(NetworkConfig):
-    """The settings of every algorithm."""
-
-    num_envs: Count | None = None
-    """How many environments to make from an id or a factory. None is one, or as many as were given."""
-    workers: Natural = 0
-    """How many processes share the environments. 0 steps them in this one."""
-    lr: Positive | Schedule = 3e-4
-    """Adam's learning rate: a number, or a function of `agent.steps`."""
-    betas: tuple[Decay, Decay] = (0.9, 0.999)
-    """Adam's decay rates for the mean and the mean square of the gradient."""
-    weight_decay: NonNegative = 0.0
-    """Adam's L2 penalty on the networks' parameters, as in torch.optim.Adam."""
-    gamma: Fraction = 0.99
-    """The discount on future rewards."""
-    max_grad_norm: Positive | None = None
-    """Scale the gradient down to at most this norm."""
-    episodes_per_update: Count = 1
-    """When updating between episodes: how many each environment plays first."""
-    use_action_masks: bool = True
-    """Obey the environment's action masks. An algorithm that can't refuses such an environment unless this is off."""
-    compile: bool = False
-    """Run each gradient step as one compiled graph. It needs a C++ compiler, and some seconds the first time."""
-
-    # Not a setting here. An algorithm that learns from minibatches declares it as one.
-    batch_size = cast(int | None, None)
-
 
 ConfigT = TypeVar("ConfigT", bound=AgentConfig)
 PolicyT = TypeVar("PolicyT", bound=Policy)
@@ -104,17 +73,7 @@ class Agent(Generic[ConfigT, PolicyT]):
 
     def __init_subclass__(cls, **options: Any) -> None:
         super().__init_subclass__(**options)
-        for name, method in ("collect", cls.collect), ("update", cls.update):
-            is_ours = name in vars(cls) and cls.__module__.startswith("rl.")
-            if (wrapped := with_own_random_state(steadily(method) if is_ours else method)) is not method:
-                setattr(cls, name, wrapped)
-        if "__init__" in vars(cls):
-            cls.__init__ = _noting_what_it_makes(cls.__init__)  # type: ignore[method-assign]
-        # An override is compiled whole, with the step that it extends.
-        for name, member in list(vars(cls).items()):
-            is_step = any(hasattr(vars(parent).get(name), "is_compilable") for parent in cls.__mro__[1:])
-            if is_step and inspect.isfunction(member) and not hasattr(member, "is_compilable"):
-                setattr(cls, name, compilable(member))
+        wrap_methods(cls)
 
     def __init__(
         self,
@@ -289,7 +248,7 @@ class Agent(Generic[ConfigT, PolicyT]):
         new = ensure_copies(env, self.env.num_envs, workers=workers)
         before = dict(vars(self))
         try:
-            require_same_spaces(self.policy, new.single_observation_space, new.single_action_space)
+            require_same_spaces((self.policy.observation_space, self.policy.action_space), new)
             self.env = new
             data = self.make_data(self._data_seed + self.data.steps + 1)
             data.continue_from(self.data, keep_buffer, not keep_buffer if warm_up is None else warm_up)
@@ -322,7 +281,7 @@ class Agent(Generic[ConfigT, PolicyT]):
     def load_state_dict(self, state: dict[str, Any]) -> None:
         """Take over a `state_dict`, and bring the environments to where they were."""
         changed, self._changed_settings = self._changed_settings, {}
-        dropped = state_to_drop(self, changed)
+        dropped = state_to_drop(self, changed, self.config)
         if self._compiler is None or state.get("_compiler") is None:
             dropped.add("_compiler")
         load_state(self, self._built, {name: part for name, part in state.items() if name not in dropped})
@@ -334,7 +293,7 @@ class Agent(Generic[ConfigT, PolicyT]):
         Each setting that differs in this agent's config then takes effect, or is refused by name.
         """
         self._changed_settings = changed_settings(self, stored_config)
-        state_to_drop(self, self._changed_settings)
+        state_to_drop(self, self._changed_settings, self.config)
 
     @contextlib.contextmanager
     def _collecting(self) -> Iterator[None]:
@@ -365,16 +324,6 @@ class Agent(Generic[ConfigT, PolicyT]):
 
 
 AnyAgent: TypeAlias = Agent[Any, Any]
-
-
-def _noting_what_it_makes(constructor: Callable[..., None]) -> Callable[..., None]:
-    @functools.wraps(constructor)
-    def wrapper(agent: AnyAgent, /, *args: Any, **kwargs: Any) -> None:
-        constructor(agent, *args, **kwargs)
-        if "_built" in vars(agent):
-            agent._built = as_constructed(agent)
-
-    return wrapper
 
 
 def place(network: Network, device: torch.device) -> Network:

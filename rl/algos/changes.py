@@ -1,16 +1,17 @@
 """When an agent is loaded with other settings than it was saved with, each takes effect or is refused."""
 
 import dataclasses
+import math
+import warnings
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
 from torch import nn
 
-from rl.algos.checks import is_declared_by_user
+from rl.algos.checks import NEWER_SETTINGS, is_declared_by_user
 from rl.algos.optimizers import configured_optimizers, optimizers_of
 from rl.common.settings import CUSTOM_FUNCTION, setting_to_json
 from rl.common.validation import require
-from rl.data import ReplayBufferDataManager, RolloutDataManager
 from rl.nn.optimizer import Adam, follows_schedule
 
 if TYPE_CHECKING:
@@ -20,6 +21,14 @@ SHAPE_THE_NETWORKS = (
     *("hidden", "layer_norm", "image_features", "share_encoder", "norm_obs", "critic_only"),
     *("memory", "memory_size", "dueling"),
 )
+KEPT_BY_THE_DATA = {
+    *("gamma", "lambda_", "batch_size", "rollout_length", "norm_advantages", "norm_rewards", "episodes_per_update"),
+    *("n_step", "update_period", "learning_starts"),
+}
+FIXED_WHEN_MADE = {
+    *("activation", "bfloat16", "compile", "use_action_masks", "sequence_length", "buffer_size", "priority_alpha"),
+    *("hindsight", "hindsight_share", "noise", "noise_theta"),
+}
 
 
 def changed_settings(agent: "AnyAgent", stored: Mapping[str, Any]) -> dict[str, Any]:
@@ -30,9 +39,9 @@ def changed_settings(agent: "AnyAgent", stored: Mapping[str, Any]) -> dict[str, 
     return {name: old for name, old in before.items() if name in now and now[name] != old}
 
 
-def state_to_drop(agent: "AnyAgent", changed: Mapping[str, Any]) -> set[str]:
+def state_to_drop(agent: "AnyAgent", changed: Mapping[str, Any], new: "AgentConfig") -> set[str]:
     """The attributes whose saved value would undo a change. Refuses the changes that can't take effect."""
-    config = vars(agent.config)
+    config = vars(new)
     has_encoder = any("encoder." in name for name, _ in agent.policy.named_parameters())
     for name in SHAPE_THE_NETWORKS:
         require(
@@ -93,7 +102,20 @@ def follow_new_config(agent: "AnyAgent", new: "AgentConfig") -> None:
         "critic_lr gives the critics a parameter group, so it can't be turned on or off in mid-run: "
         "save, and load with the new config",
     )
-    if new.gamma != old.gamma and isinstance(agent.data, RolloutDataManager | ReplayBufferDataManager):
-        agent.data.gamma = new.gamma
+    before = {name: value for name, value in vars(old).items() if vars(new).get(name, value) != value}
+    changed = {
+        name: setting_to_json(value)
+        for name, value in before.items()
+        if not is_declared_by_user(new, name) or name not in NEWER_SETTINGS
+    }
+    if "log_temperature" in state_to_drop(agent, changed, new):
+        vars(agent)["log_temperature"].data.fill_(math.log(vars(new)["temperature"]))
+    for name in sorted(changed.keys() & KEPT_BY_THE_DATA):
+        if hasattr(agent.data, name):
+            setattr(agent.data, name, vars(new)[name])
+    if later := sorted(changed.keys() & FIXED_WHEN_MADE):
+        warnings.warn(
+            f"a change of {' and '.join(later)} takes effect only when the agent is saved and loaded", stacklevel=3
+        )
     for optimizer in configured_optimizers(agent) if new.max_grad_norm != old.max_grad_norm else ():
         optimizer.max_grad_norm = new.max_grad_norm

@@ -11,10 +11,10 @@ from torch import Tensor, nn
 from rl.common.settings import Settings
 from rl.common.spaces import Space, space_tree
 from rl.common.validation import require
+from rl.envs.vector import VecEnv
 from rl.nn.architecture import Architecture
 from rl.nn.encoders import has_image
 from rl.nn.optimizer import parameters_of
-from rl.nn.policies import Policy
 
 if TYPE_CHECKING:
     from rl.algos.agent import AnyAgent
@@ -41,10 +41,12 @@ def check_config(algo: str, kind: type[Settings], config: Any) -> None:
     )
 
 
-def require_same_spaces(policy: Policy, observation_space: Space, action_space: Space) -> None:
+def require_same_spaces(agents: tuple[Space, Space], env: VecEnv) -> None:
+    """`agents` are the observation and action spaces that the agent learned in."""
+    observation_space, action_space = env.single_observation_space, env.single_action_space
     require(
-        space_tree(observation_space) == space_tree(policy.observation_space) and action_space == policy.action_space,
-        f"the agent has the spaces {policy.observation_space} and {policy.action_space}, "
+        space_tree(observation_space) == space_tree(agents[0]) and action_space == agents[1],
+        f"the agent has the spaces {agents[0]} and {agents[1]}, "
         f"but this environment has {observation_space} and {action_space}: they must be the same",
     )
 

@@ -104,7 +104,7 @@ class OnPolicyAgent(Agent[ConfigT, ActorCritic]):
         """The data manager's `act_fn`."""
         with self._acting():
             if self._acting_policy is None and not self.data.collector.is_live:
-                return self._sample_actions(obs, state, action_mask)
+                return self._act_in_rollout(obs, state, action_mask)
             return self.acting_policy.act(obs, state, action_mask, self.generator)  # recording would stall the actor
 
     def finish_update(self, **extra: float) -> dict[str, float]:
@@ -118,7 +118,7 @@ class OnPolicyAgent(Agent[ConfigT, ActorCritic]):
         return self.report(**extra)
 
     @compilable
-    def _sample_actions(self, obs: Tree, state: Tensor | None, action_mask: Tensor | None) -> Batch:
+    def _act_in_rollout(self, obs: Tree, state: Tensor | None, action_mask: Tensor | None) -> Batch:
         return self.policy.act(obs, state, action_mask, self.generator)
 
     def _value(self, obs: Tree, state: Tensor | None = None) -> Tensor:

@@ -97,9 +97,9 @@ class PPO(OnPolicyAgent[PPOConfig]):
 
     def _moved_too_far(self, batch: Batch) -> bool:
         limit = self.config.target_kl
-        return limit is not None and self.peers.mean(self._kl(batch).item()) > 1.5 * limit
+        return limit is not None and self.peers.mean(self._kl_on_batch(batch).item()) > 1.5 * limit
 
     @compilable
-    def _kl(self, batch: Batch) -> Tensor:
+    def _kl_on_batch(self, batch: Batch) -> Tensor:
         with torch.no_grad():
             return approximate_kl(self.policy.evaluate(batch).log_prob - batch["log_prob"])

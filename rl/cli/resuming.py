@@ -16,6 +16,8 @@ from rl.common.settings import Positive, Schedule, checked
 from rl.common.spaces import space_from_json
 from rl.common.validation import require
 from rl.compiling.backend import require_compiler
+from rl.errors import UsageError
+from rl.files.atomic import write_json
 from rl.run import launch
 from rl.run.checkpoint_format import CHECKPOINTS, Checkpoint, find_checkpoint, numbered_checkpoints
 from rl.run.checkpoints import make_agent, restore
@@ -55,11 +57,16 @@ def resume(args: argparse.Namespace) -> int:
             _tell(folder, told, args)
     with launch.process_group(told["device"]) as device:
         tune_process(1)
-        if checkpoint:
-            agent = restore(checkpoint, told, env, device, algo, distributed=distributed)
-        else:
-            agent = make_agent(told, env, device, algo, distributed=distributed)
-            BOOKMARKS[agent] = {run["id"]: new_bookmark()}
+        try:
+            if checkpoint:
+                agent = restore(checkpoint, told, env, device, algo, distributed=distributed)
+            else:
+                agent = make_agent(told, env, device, algo, distributed=distributed)
+                BOOKMARKS[agent] = {run["id"]: new_bookmark()}
+        except UsageError:
+            if not distributed and read_run(folder) != run:  # a refused command has told the run nothing
+                write_json(folder / RUN_FILE, run)
+            raise
         with contextlib.closing(agent):
             saved, threads = checkpoint.manifest if checkpoint else told, told["threads"]
             if (threads, agent.peers.size) != (saved["threads"], saved["world_size"]):

@@ -16,7 +16,7 @@ from rl.compiling.dependencies import CONSTANTS
 from rl.compiling.graph import NotCompilable, substitute
 from rl.compiling.program import ChangesPythonState, NeedsEagerStep, Program, Runner
 
-ACTING = "_sample_actions"
+ACTING = "_act_in_rollout"
 MOST_GRAPHS = 8  # for one method in one environment
 MOST_PROGRAMS = 8
 MANY_RECORDINGS = 30

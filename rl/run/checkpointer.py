@@ -74,7 +74,7 @@ class Checkpointer:
         """
         best, score = self._folder / "best", checked("score", score, float)
         with self._agent.data.collector.stopwatch.measure("logging"):
-            require_in_place(self._folder)
+            require_in_place(self._folder, self._agent)
             try:
                 with contextlib.suppress(CheckpointError):
                     holder = open_checkpoint(best, only="policy").manifest

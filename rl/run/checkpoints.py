@@ -102,9 +102,8 @@ def restore(
     agent = make_agent(description, env, device, algo, config, networks, distributed)
     with contextlib.ExitStack() as on_failure:
         on_failure.callback(agent.close)
-        require_same_spaces(
-            agent.policy, space_from_json(manifest["observation_space"]), space_from_json(manifest["action_space"])
-        )
+        saved = space_from_json(manifest["observation_space"]), space_from_json(manifest["action_space"])
+        require_same_spaces(saved, agent.env)
         ranks = len(manifest["files"]) - 1
         require(agent.peers.size in (1, ranks), f"{checkpoint.folder} is of {ranks} ranks: start as many, or one")
         agent.apply_changed_settings(manifest["config"])

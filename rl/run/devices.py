@@ -35,6 +35,8 @@ def choose_device(
         return gpu, "the observations are images"
     inputs = sum(leaf.size for leaf in leaves(zeros(observation_space, 1)))
     layers = [before * after for before, after in itertools.pairwise([inputs, *config.hidden, 1])]
+    if isinstance(config, OnPolicyConfig) and config.memory:
+        layers.append(4 * config.memory_size**2)
     if _batch_rows(config) * max(layers) >= WORK_FOR_A_GPU:
         return gpu, "the networks and batches are large"
     return "cpu", f"networks this small are faster there (--device {gpu} overrides)"

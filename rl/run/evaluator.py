@@ -40,7 +40,7 @@ class Evaluator:
         self._owns_env = self._env is not env
         with contextlib.ExitStack() as on_failure:
             on_failure.callback(self.close)
-            require_same_spaces(agent.policy, self._env.single_observation_space, self._env.single_action_space)
+            require_same_spaces((agent.policy.observation_space, agent.policy.action_space), self._env)
             require(video_folder is None or self._env.render_mode, CANT_RENDER)
             on_failure.pop_all()
         self.evaluated_steps = agent.steps

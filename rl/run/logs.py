@@ -99,7 +99,7 @@ class Logger:
         self._written_steps = self._timed_steps = steps
         self._watch_saturation(row)
         if self._metrics:
-            require_in_place(self._folder)
+            require_in_place(self._folder, self._agent)
             self._metrics.append(
                 {name: value if type(value) is int else float(f"{value:.7g}") for name, value in row.items()}
             )

@@ -19,7 +19,7 @@ from rl.run.checkpointer import Checkpointer
 from rl.run.evaluator import Evaluator
 from rl.run.live import EpisodeStepper
 from rl.run.logs import Logger
-from rl.run.loop_position import LoopPosition
+from rl.run.loop_position import LoopPosition, keep_last_evaluation
 from rl.run.progress import ProgressBar, ticking
 from rl.run.run_folder import Bookmark, join_run, own_run, require_in_place
 from rl.run.signals import Overdue, StopSignals
@@ -57,6 +57,8 @@ class Loop:
             self.needs_first_checkpoint = not (is_in_same_env and numbered_checkpoints(out / CHECKPOINTS))
         self.needs_first_checkpoint = agent.peers.any(self.needs_first_checkpoint)
         self.position = LoopPosition(agent, bookmark, steps, evaluates=evaluator is not None)
+        if out and self.position.reopens_finished_run:
+            keep_last_evaluation(out)
         if evaluator:
             evaluator.evaluated_steps = self.position.evaluated_steps
         self.logger = Logger(
@@ -235,7 +237,7 @@ class Loop:
 
     def _watch_evaluation(self) -> Callable[[], None]:
         if self.out:
-            require_in_place(self.out)  # a video would make the folder anew
+            require_in_place(self.out, self.agent)  # a video would make the folder anew
         began = time.monotonic()
         modes = {module: module.training for module in self.agent.policy.modules()}
         saver = self.checkpointer if self.agent.peers.size == 1 and not self.waits_for_episodes else None

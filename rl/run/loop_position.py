@@ -1,11 +1,13 @@
 """Where the training loop stands, kept in a run's bookmark so that a resume logs and evaluates at the same steps."""
 
+import contextlib
 import copy
 from pathlib import Path
 
 import torch
 
 from rl.algos.agent import AnyAgent
+from rl.files.tables import CsvLog, Table
 from rl.run.run_folder import Bookmark, flushed_bookmarks, moment_of, own_bookmark
 
 BEFORE_CLOSING = "before_closing_row"
@@ -21,6 +23,7 @@ class LoopPosition:
         self._agent, self._bookmark, self._evaluates = agent, bookmark, evaluates
         has_finished = bookmark.pop("has_finished", False)
         is_current = bookmark.get("loop", {}).get("at") == moment_of(agent)
+        self.reopens_finished_run = is_current and has_finished and steps > agent.steps and BEFORE_CLOSING in bookmark
         if not is_current:
             bookmark.pop(BEFORE_CLOSING, None)
         elif steps > agent.steps or not has_finished:
@@ -49,6 +52,22 @@ class LoopPosition:
     def keep_closing_row(self) -> None:
         """After the last save, so that a program that trains one agent in stages keeps each stage's row."""
         self._bookmark.pop(BEFORE_CLOSING, None)
+
+
+def keep_last_evaluation(out: Path) -> None:
+    """Before the closing row of a finished run is taken back, copy it to finished.csv."""
+
+    def rows_of(name: str) -> list[dict[str, str]]:
+        if not (out / name).exists():
+            return []
+        table = Table(out / name, expect="steps")
+        return [dict(zip(table.columns, cells, strict=True)) for _, cells in table.rows]
+
+    last, kept = rows_of("metrics.csv")[-1:], {row.get("steps") for row in rows_of("finished.csv")}
+    for row in last:
+        if row.get("eval_reward") and row["steps"] not in kept:
+            with contextlib.closing(CsvLog(out / "finished.csv")) as log:
+                log.append(row)
 
 
 def has_work_left(out: Path, agent: AnyAgent, steps: int) -> bool:

@@ -405,3 +405,14 @@ def test_shared_data_stays_shared_and_a_classes_list_is_saved(tmp_path, monkeypa
     monkeypatch.setattr(Surgical, "notes", [])
     loaded = rl.load(tmp_path, algo=Surgical)
     assert loaded.first is loaded.second and loaded.notes == ["kept"]
+
+
+def test_a_config_assigned_in_mid_run_takes_effect_or_says_why_not():
+    agent = make_agent("sac", "Pendulum-v1", learn_temperature=False, temperature=0.2)
+    learn(agent, 16)
+    agent.config = dataclasses.replace(agent.config, temperature=0.01, update_period=3, n_step=2)
+    assert agent.collect() == 6 and agent.update()["temperature"] == pytest.approx(0.01) and agent.data.n_step == 2
+    with pytest.raises(UsageError, match="hidden shapes the saved networks"):
+        agent.config = dataclasses.replace(agent.config, hidden=(3,))
+    with pytest.warns(UserWarning, match="buffer_size takes effect only when"):
+        agent.config = dataclasses.replace(agent.config, buffer_size=99)

@@ -76,6 +76,7 @@ CASES = {
     "several choices": ("ppo", env_for("ppo", action_space=spaces.MultiDiscrete([2, 5])), {"layer_norm": True}),
     "wide": ("sac", "Pendulum-v1", {"hidden": (256, 256), "batch_size": 64, "learn_temperature": False, "lr": 1e-5}),
     "critic only": ("td3", env_for("td3", NESTED), {"critic_only": ("a",), "image_features": 4, "max_grad_norm": 0.1}),
+    "bfloat16": ("a2c", toys.FindTheDot, {"bfloat16": True, "image_features": 4, "lr": 1e-6}),
     "goals": ("dqn", toys.BitFlipping, {"hindsight": "future", "double": False, "dueling": False, "target_period": 2}),
     "entropy target": ("discrete-sac", "CartPole-v1", {"target_entropy_share": rl.LinearSchedule(0.9, 0.1, 30)}),
     "dropout and batch norm": (

@@ -1,0 +1,36 @@
+"""The settings that every algorithm has."""
+
+from dataclasses import dataclass
+from typing import cast
+
+from rl.common.settings import Count, Decay, Fraction, Natural, NonNegative, Positive, Schedule
+from rl.nn.architecture import NetworkConfig
+
+
+@dataclass(frozen=True, kw_only=True)
+class AgentConfig(NetworkConfig):
+    """The settings of every algorithm."""
+
+    num_envs: Count | None = None
+    """How many environments to make from an id or a factory. None is one, or as many as were given."""
+    workers: Natural = 0
+    """How many processes share the environments. 0 steps them in this one."""
+    lr: Positive | Schedule = 3e-4
+    """Adam's learning rate: a number, or a function of `agent.steps`."""
+    betas: tuple[Decay, Decay] = (0.9, 0.999)
+    """Adam's decay rates for the mean and the mean square of the gradient."""
+    weight_decay: NonNegative = 0.0
+    """Adam's L2 penalty on the networks' parameters, as in torch.optim.Adam."""
+    gamma: Fraction = 0.99
+    """The discount on future rewards."""
+    max_grad_norm: Positive | None = None
+    """Scale the gradient down to at most this norm."""
+    episodes_per_update: Count = 1
+    """When updating between episodes: how many each environment plays first."""
+    use_action_masks: bool = True
+    """Obey the environment's action masks. An algorithm that can't refuses such an environment unless this is off."""
+    compile: bool = False
+    """Run each gradient step as one compiled graph. It needs a C++ compiler, and some seconds the first time."""
+
+    # Not a setting here. An algorithm that learns from minibatches declares it as one.
+    batch_size = cast(int | None, None)
