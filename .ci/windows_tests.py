@@ -30,6 +30,12 @@ sys.exit(command.wait())
 """
 
 
+@pytest.fixture(autouse=True, scope="session")
+def desktop():
+    """Wine starts its desktop from the first program that needs one, and the desktop keeps that one's pipes open."""
+    ctypes.windll.user32.GetDesktopWindow()
+
+
 @pytest.fixture(autouse=True)
 def home(tmp_path, monkeypatch):
     (tmp_path / "José Núñez").mkdir()
