@@ -1,0 +1,138 @@
+"""Demonstrations in memory, laid out for sampling. They never change, and each frame of a stack is stored once."""
+
+import hashlib
+import os
+from typing import Any
+
+import numpy as np
+
+from rl.common.machine import memory_in_use, require_memory
+from rl.common.spaces import nbytes, space_tree, zeros
+from rl.common.tree import Array, Batch, Tree, leaves, put, take, tree_map, zeros_like_rows
+from rl.common.validation import require
+from rl.data.demos.checks import CheckedEpisode, checked_episode, require_made_for
+from rl.data.demos.minari_format import open_dataset
+from rl.data.demos.source import DemosLike, DemoSource, from_arrays
+from rl.envs.vector import VecEnv
+from rl.errors import UsageError
+
+BOOKKEEPING_BYTES = 24  # a step's reward, its episode, and its place in a selection of rows
+
+
+class DemoBuffer:
+    """A row is a step, with the episodes end to end. Only the generator that samples them is saved with an agent.
+
+    An episode's frames are its first stack, and then the newest frame of each later one.
+    """
+
+    def __init__(self, demos: DemosLike, env: VecEnv, seed: Any) -> None:
+        source = open_dataset(demos) if isinstance(demos, str | os.PathLike) else from_arrays(demos)
+        require(source.episodes, f"{source.name} has no episodes: record some with rl collect or rl play")
+        require_made_for(source, env)
+        self.location, self.rng = source.location, np.random.default_rng(seed)
+        self.history = _stack_size(env)
+        self._allocate(source, env)
+        self._fill(source, env)
+        self.digest = self._digest()
+
+    def __len__(self) -> int:
+        return len(self.rewards)
+
+    def describe(self) -> dict[str, Any]:
+        return {"location": self.location, "episodes": len(self.ends), "steps": len(self), "digest": self.digest}
+
+    def returns(self) -> Array:
+        """Each episode's sum of rewards."""
+        return np.bincount(self.episode_of_row, self.rewards)
+
+    def observations(self, rows: Array, *, after: bool = False) -> Tree:
+        oldest = rows + self.episode_of_row[rows] * self.history + after
+        return take(self.frames, oldest if self.history == 1 else oldest[:, None] + np.arange(self.history))
+
+    def draw(self, count: int) -> Array:
+        return self.rng.integers(len(self), size=count)
+
+    def choices(self, rows: Array) -> Batch:
+        """What cloning needs: `obs`, `action`, and any `action_mask`."""
+        batch = {"obs": self.observations(rows), "action": take(self.actions, rows)}
+        return batch if self.masks is None else batch | {"action_mask": self.masks[rows + self.episode_of_row[rows]]}
+
+    def transitions(self, rows: Array, n_step: int, gamma: float) -> Batch:
+        """As a replay buffer's batch, always with `discount`. An episode that timed out has a value after its end."""
+        episodes, ahead = self.episode_of_row[rows], np.arange(n_step)
+        later = np.minimum(self.ends[episodes] - 1 - rows, n_step - 1)[:, None]
+        window = rows[:, None] + np.minimum(ahead, later)
+        last = window[:, -1]
+        terminated = (self.terminated[episodes] & (last == self.ends[episodes] - 1)).astype(np.float32)
+        batch = self.choices(rows) | {
+            "reward": (self.rewards[window] * gamma**ahead * (ahead <= later)).sum(1).astype(np.float32),
+            "next_obs": self.observations(last, after=True),
+            "terminated": terminated,
+            "discount": (gamma ** (later[:, 0] + 1) * (1 - terminated)).astype(np.float32),
+        }
+        return batch if self.masks is None else batch | {"next_action_mask": self.masks[last + episodes + 1]}
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"rng": self.rng.bit_generator.state}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self.rng.bit_generator.state = state["rng"]
+
+    def _allocate(self, source: DemoSource, env: VecEnv) -> None:
+        steps, frames = source.steps, source.steps + source.episodes * self.history
+        needed = frames * (nbytes(env.single_observation_space) // self.history)
+        needed += steps * (nbytes(env.single_action_space) + BOOKKEEPING_BYTES)
+        require_memory(
+            needed + memory_in_use(),
+            f"training on {source.name}, whose {steps:,} steps take {needed / 1e9:,.1f} GB,",
+            "use fewer episodes, or smaller observations",
+        )
+        obs = zeros(env.single_observation_space, 1)
+        self.frames = zeros_like_rows(obs if self.history == 1 else take(obs, 0), frames)
+        self.actions = zeros_like_rows(zeros(env.single_action_space, 1), steps)
+        self.rewards, self.episode_of_row = np.zeros(steps, np.float32), np.zeros(steps, np.int64)
+        self.ends, self.terminated = np.zeros(source.episodes, np.int64), np.zeros(source.episodes, bool)
+        self.masks: Array | None = None
+
+    def _fill(self, source: DemoSource, env: VecEnv) -> None:
+        env_spaces, start = (env.single_observation_space, env.single_action_space), 0
+        miscounted = f"{source.name} doesn't hold the {source.steps:,} steps that it states: restore it from a copy"
+        for index, raw in enumerate(source.read(*env_spaces)):
+            try:
+                episode = checked_episode(raw, *env_spaces)
+                frames = self._frames_of(episode)
+            except UsageError as error:
+                raise UsageError(f"{source.name}, episode {index}: {error}") from None
+            end = start + len(episode.rewards)
+            require(end <= source.steps, miscounted)
+            put(self.frames, slice(start + index * self.history, end + (index + 1) * self.history), frames)
+            put(self.actions, slice(start, end), episode.actions)
+            self.rewards[start:end], self.episode_of_row[start:end] = episode.rewards, index
+            self.ends[index], self.terminated[index] = end, episode.terminated
+            if episode.masks is not None:
+                if self.masks is None:
+                    self.masks = np.ones((source.steps + source.episodes, episode.masks.shape[1]), bool)
+                self.masks[start + index : end + index + 1] = episode.masks
+            start = end
+        require(start == source.steps, miscounted)
+
+    def _frames_of(self, episode: CheckedEpisode) -> Tree:
+        if self.history == 1:
+            return episode.obs
+        require(
+            all(np.array_equal(stacks[:-1, 1:], stacks[1:, :-1]) for stacks in leaves(episode.obs)),
+            f"its observations are not stacks of the latest {self.history} frames, as the environment's are",
+        )
+        return tree_map(lambda stacks: np.concatenate([stacks[0], stacks[1:, -1]]), episode.obs)
+
+    def _digest(self) -> str:
+        digest = hashlib.sha256()
+        for array in leaves((self.frames, self.actions, self.rewards, self.ends, self.terminated, self.masks)):
+            digest.update(b"" if array is None else array.data)
+        return digest.hexdigest()[:16]
+
+
+def _stack_size(env: VecEnv) -> int:
+    """1 if another wrapper has rearranged the stack."""
+    size = env.traits.stack_size or 1
+    return size if all(leaf.shape[:1] == (size,) for leaf in leaves(space_tree(env.single_observation_space))) else 1
