@@ -24,7 +24,7 @@ from rl.common.limits import networks_within_memory, require_sizes
 from rl.common.machine import Device, resolve_device
 from rl.common.processor import has_bfloat16
 from rl.common.settings import Natural, Schedule, checked
-from rl.common.spaces import Space, require_action_space, space_tree
+from rl.common.spaces import Space, action_kinds, space_tree
 from rl.common.validation import require
 from rl.compiling.numbers import Number, changing, this_thread
 from rl.compiling.program import afterwards, outside_the_graph
@@ -33,9 +33,9 @@ from rl.data.manager import DataManager
 from rl.data.replay import ReplayBufferDataManager
 from rl.envs.ensure import EnvLike, ensure_copies, ensure_vec_env, is_source
 from rl.errors import DivergenceError
-from rl.nn.architecture import Architecture, Networks
-from rl.nn.encoders import has_image
+from rl.nn.architecture import Architecture, Networks, has_image_encoder
 from rl.nn.layers import evaluation_mode
+from rl.nn.noise import ColoredNoise
 from rl.nn.optimizer import Adam, add_minimize, current_lr, parameters_of
 from rl.nn.peers import ALONE, Peers
 from rl.nn.policies import Policy
@@ -59,8 +59,10 @@ class Agent(Generic[ConfigT, PolicyT]):
     name: ClassVar[str]
     config_class: ClassVar[type[AgentConfig]]
     action_spaces: ClassVar[tuple[type[Space], ...]]
+    """The kinds of action that it takes, alone or as the parts of any Dict or Tuple."""
     saved_attributes: ClassVar[tuple[str, ...]] = (
-        *("policy", "data", "generator", "seed", "set_env_count", "_data_seed", "_random_state", "_compiler"),
+        *("policy", "data", "generator", "seed", "set_env_count", "schedule_start"),
+        *("_data_seed", "_random_state", "_compiler"),
     )
     """What this class saves, beside what its parents do. It is an error if one of these can't be saved."""
     unsaved_attributes: ClassVar[tuple[str, ...]] = (
@@ -70,6 +72,9 @@ class Agent(Generic[ConfigT, PolicyT]):
     """What this class doesn't save, beside what its parents don't."""
     set_env_count = 0
     """How many times `set_env` has been called."""
+    schedule_start = 0
+    """The value of `steps` from which schedules count."""
+    _colored_noise: ColoredNoise | None = None
 
     def __init_subclass__(cls, **options: Any) -> None:
         super().__init_subclass__(**options)
@@ -102,7 +107,7 @@ class Agent(Generic[ConfigT, PolicyT]):
         self._random_state = GlobalRandomState(self.device, dropout_seed)
         self._acting_policy: PolicyT | None = None
         self._compiler = make_compiler(self) if library_setting(self, "compile") else None
-        self._is_collecting = False
+        self.schedule_start, self._is_collecting = 0, False
         self._warned_unsaved: set[str] = set()
         self._changed_settings: dict[str, Any] = {}
         self.generator = torch.Generator(self.device).manual_seed(noise_seed)
@@ -112,7 +117,7 @@ class Agent(Generic[ConfigT, PolicyT]):
         try:
             self._check_spaces(self.env.single_observation_space, self.env.single_action_space)
             if config.bfloat16 == "auto":
-                has_cnn = has_image(self.env.single_observation_space) and self.networks.encoder is None
+                has_cnn = has_image_encoder(self.env.single_observation_space, config, self.networks)
                 config = self.config = dataclasses.replace(config, bfloat16=has_cnn and has_bfloat16(self.device))
             # Modules draw their first weights from the global generator.
             with torch.random.fork_rng(devices=[]), networks_within_memory():
@@ -198,8 +203,10 @@ class Agent(Generic[ConfigT, PolicyT]):
         if isinstance(setting, Number):  # an attribute that is being recorded already
             return setting
         if this_thread.recording is not None and callable(setting) and setting not in vars(self.config).values():
-            return setting(self.steps)  # it may read the step's own values, so it is recorded with the step
-        value: float = changing(lambda: setting(self.steps) if callable(setting) else setting)
+            return setting(
+                self.steps - self.schedule_start
+            )  # it may read the step's own values, so it is recorded with the step
+        value: float = changing(lambda: setting(self.steps - self.schedule_start) if callable(setting) else setting)
         return value
 
     def place(self, network: Network) -> Network:
@@ -305,6 +312,17 @@ class Agent(Generic[ConfigT, PolicyT]):
         finally:
             self._is_collecting = False
 
+    def _make_colored_noise(self, size: int) -> None:
+        if color := library_setting(self, "noise_color"):
+            self._colored_noise = self.place(ColoredNoise(self.env.num_envs, size, color))
+        else:
+            vars(self).pop("_colored_noise", None)
+
+    def _note_masks(self) -> None:
+        """The policy has trained with masks. It needs them as an input, unless it finds them in its observations."""
+        if not self.policy.observes_mask:
+            self.policy.was_masked.fill_(True)
+
     def _acting(self) -> contextlib.AbstractContextManager[None]:
         return _ALREADY_ACTING if self._is_collecting else evaluation_mode(self.acting_policy)
 
@@ -312,12 +330,13 @@ class Agent(Generic[ConfigT, PolicyT]):
     def _check_spaces(cls, observation_space: Space, action_space: Space) -> None:
         """Refuse spaces that this algorithm can't learn in."""
         space_tree(observation_space)
-        require_action_space(action_space)
-        others = "ppo or a2c" + {spaces.Box: ", or sac, td3 or ddpg", spaces.Discrete: ", or discrete-sac or dqn"}.get(
-            type(action_space), ""
-        )
+        kinds, others = action_kinds(action_space), "ppo or a2c"
+        if kinds == {spaces.Box}:
+            others += ", or sac, td3 or ddpg"
+        elif kinds == {spaces.Discrete}:
+            others += ", or discrete-sac or dqn"
         require(
-            isinstance(action_space, cls.action_spaces),
+            isinstance(action_space, cls.action_spaces) or all(issubclass(kind, cls.action_spaces) for kind in kinds),
             f"{cls.__name__} needs {' or '.join(kind.__name__ for kind in cls.action_spaces)} actions, "
             f"but the environment's are {action_space}: use {others}",
         )

@@ -19,7 +19,7 @@ if TYPE_CHECKING:
 
 SHAPE_THE_NETWORKS = (
     *("hidden", "layer_norm", "image_features", "share_encoder", "norm_obs", "critic_only"),
-    *("memory", "memory_size", "dueling"),
+    *("memory", "memory_size", "dueling", "code_grids", "quantiles"),
 )
 KEPT_BY_THE_DATA = {
     *("gamma", "lambda_", "batch_size", "rollout_length", "norm_advantages", "norm_rewards", "episodes_per_update"),
@@ -27,7 +27,7 @@ KEPT_BY_THE_DATA = {
 }
 FIXED_WHEN_MADE = {
     *("activation", "bfloat16", "compile", "use_action_masks", "sequence_length", "buffer_size", "priority_alpha"),
-    *("hindsight", "hindsight_share", "noise", "noise_theta"),
+    *("hindsight", "hindsight_share", "noise", "noise_theta", "noise_color"),
 }
 
 
@@ -45,7 +45,9 @@ def state_to_drop(agent: "AnyAgent", changed: Mapping[str, Any], new: "AgentConf
     has_encoder = any("encoder." in name for name, _ in agent.policy.named_parameters())
     for name in SHAPE_THE_NETWORKS:
         require(
-            name not in changed or (name == "share_encoder" and not has_encoder),
+            name not in changed
+            or (name == "share_encoder" and not has_encoder)
+            or (name == "quantiles" and is_declared_by_user(new, name)),
             f"{name} shapes the saved networks, so it can't change: set it back to {changed.get(name)}, "
             "or train a new agent",
         )
@@ -54,14 +56,15 @@ def state_to_drop(agent: "AnyAgent", changed: Mapping[str, Any], new: "AgentConf
         f"log_std is only where the learned spread starts: set it back to {changed.get('log_std')}, "
         "and change agent.policy.actions.log_std after loading",
     )
+    dropped = {"_colored_noise"} if "noise_color" in changed else set()
     if "log_temperature" not in vars(agent) or not changed.keys() & {"temperature", "learn_temperature"}:
-        return set()
+        return dropped
     require(
         "temperature" not in changed or not config.get("learn_temperature"),
         f"temperature is only where a learned one starts: set it back to {changed.get('temperature')}, "
         "or turn off learn_temperature",
     )
-    return set() if config.get("learn_temperature") else {"log_temperature"}
+    return dropped if config.get("learn_temperature") else dropped | {"log_temperature"}
 
 
 def update_optimizers(agent: "AnyAgent", changed: Mapping[str, Any]) -> None:

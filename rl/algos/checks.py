@@ -12,14 +12,13 @@ from rl.common.settings import Settings
 from rl.common.spaces import Space, space_tree
 from rl.common.validation import require
 from rl.envs.vector import VecEnv
-from rl.nn.architecture import Architecture
-from rl.nn.encoders import has_image
+from rl.nn.architecture import Architecture, has_image_encoder
 from rl.nn.optimizer import parameters_of
 
 if TYPE_CHECKING:
     from rl.algos.agent import AnyAgent
 
-NEWER_SETTINGS = {"betas": (0.9, 0.999), "weight_decay": 0.0, "critic_lr": None, "compile": False}
+NEWER_SETTINGS = {"betas": (0.9, 0.999), "weight_decay": 0.0, "critic_lr": None, "compile": False, "noise_color": 0.0}
 
 
 def only_with(config: Settings, is_met: object, condition: str, *settings: str) -> None:
@@ -80,7 +79,7 @@ def check_networks(agent: "AnyAgent", architecture: Architecture, optimizers: li
     built_in = {role for role, head in (("actor", custom.actor), ("critic", custom.critic)) if head is None}
     # A policy that is not made of towers may use these settings in its own way.
     has_heads = bool(architecture.roles & built_in) or not architecture.roles
-    has_cnn = has_image(policy.observation_space) and custom.encoder is None
+    has_cnn = has_image_encoder(policy.observation_space, config, custom)
     only_with(config, has_heads, "a built-in actor or critic", "hidden", "activation")
     only_with(config, has_heads or has_cnn, "a built-in network", "layer_norm")
     only_with(config, has_cnn, "the built-in image encoder", "image_features")

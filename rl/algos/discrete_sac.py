@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from gymnasium import spaces
@@ -24,7 +25,7 @@ class DiscreteSACConfig(OffPolicyConfig):
     learn_temperature: bool = True
     """Tune the temperature so that the entropy meets its target."""
     target_entropy_share: Fraction | Schedule = 0.5
-    """That target, as a share of log(n), the entropy of a uniform choice among n actions."""
+    """That target, as a share of log(n), the entropy of a uniform choice among the n legal actions."""
 
 
 def soft_value(policy: Categorical, q: Tensor, temperature: Tensor) -> Tensor:
@@ -42,7 +43,7 @@ class DiscreteSAC(OffPolicyAgent[DiscreteSACConfig, CategoricalPolicy]):
 
     @classmethod
     def make_policy(cls, architecture: Architecture, config: DiscreteSACConfig) -> CategoricalPolicy:
-        return CategoricalPolicy(architecture)
+        return CategoricalPolicy(architecture, use_action_masks=config.use_action_masks)
 
     def build(self, architecture: Architecture) -> None:
         only_with(self.config, self.config.learn_temperature, "learn_temperature", "target_entropy_share")
@@ -54,16 +55,18 @@ class DiscreteSAC(OffPolicyAgent[DiscreteSACConfig, CategoricalPolicy]):
 
     @property
     def target_entropy(self) -> float:
-        """The entropy that the temperature steers toward."""
+        """The entropy that the temperature steers toward, where every action is legal."""
         return self.current(self.config.target_entropy_share) * math.log(self.policy.actions.size)
 
-    def explore(self, features: Tree) -> Tensor:
-        return self.acting_policy.distribution(features).sample(self.generator)
+    def explore(self, features: Tree, action_mask: Tensor | None = None) -> Tensor:
+        return self.draw_choices(self.acting_policy.distribution(features, action_mask))
 
     def update(self) -> dict[str, float]:
         for batch in self.batches():
             self.take_gradient_step(batch)
-        return self.report(temperature=math.exp(self.log_temperature.item()), target_entropy=self.target_entropy)
+        metrics = self.report(temperature=math.exp(self.log_temperature.item()))
+        metrics.setdefault("target_entropy", self.target_entropy)
+        return metrics
 
     @compilable
     def take_gradient_step(self, batch: Batch) -> None:
@@ -78,7 +81,8 @@ class DiscreteSAC(OffPolicyAgent[DiscreteSACConfig, CategoricalPolicy]):
         with torch.no_grad():
             next_features = self.target_critics.network.encoder(batch["next_obs"])
             next_q = self.target_critics.network(next_features).amin(0)
-            next_value = soft_value(self.policy.distribution(next_features), next_q, self.log_temperature.exp())
+            next_policy = self.policy.distribution(next_features, batch.get("next_action_mask"))
+            next_value = soft_value(next_policy, next_q, self.log_temperature.exp())
             target = batch["reward"] + batch["discount"] * next_value
         q = self.critics(features).take_along_dim(batch["action"][None, :, None], dim=2).squeeze(2)
         loss = td_loss(q - target, batch.get("weight"))
@@ -90,9 +94,18 @@ class DiscreteSAC(OffPolicyAgent[DiscreteSACConfig, CategoricalPolicy]):
         """-V(s), plus the temperature's loss"""
         with torch.no_grad():
             q = self.critics(features).amin(0)
-        policy = self.policy.distribution(features)
+        policy = self.policy.distribution(features, batch.get("action_mask"))
         loss, entropy = (-soft_value(policy, q, self.log_temperature.detach().exp()).mean(), policy.entropy().mean())
         self.record(actor_loss=loss, entropy=entropy)
         if self.config.learn_temperature:
-            return loss + temperature_loss(self.log_temperature, entropy, self.target_entropy)
+            return loss + temperature_loss(self.log_temperature, entropy, self._target_entropy_of(batch))
         return loss
+
+    def _target_entropy_of(self, batch: Batch) -> Any:
+        """Fewer legal actions allow less entropy. A target out of reach would raise the temperature without end."""
+        if "action_mask" not in batch:
+            return self.target_entropy
+        most_entropy = self.policy.actions.allowed(batch["action_mask"]).sum(1).log().mean()
+        target = self.target_entropy * most_entropy / math.log(max(self.policy.actions.size, 2))
+        self.record(target_entropy=target)
+        return target

@@ -50,16 +50,15 @@ class DQN(OffPolicyAgent[DQNConfig, GreedyPolicy]):
             raise UsageError("DQN has one network: pass its head as Networks(actor=...)")
         if not config.share_encoder:
             raise UsageError("DQN has one network, and so one encoder: leave share_encoder on")
-        return GreedyPolicy(architecture, config.dueling)
+        return GreedyPolicy(architecture, config.dueling, use_action_masks=config.use_action_masks)
 
     def build(self, architecture: Architecture) -> None:
         self.optimizer = self.make_optimizer(self.policy.parameters())
         self.target = Target(self.policy)
 
-    def explore(self, features: Tree) -> Tensor:
-        greedy = self.acting_policy.q_values(features).argmax(1)
-        draw = torch.rand(len(greedy), device=self.device, generator=self.generator)
-        return torch.where(draw < self.current(self.config.epsilon), self.random_actions(), greedy)
+    def explore(self, features: Tree, action_mask: Tensor | None = None) -> Tensor:
+        greedy = self.acting_policy.best(self.acting_policy.q_values(features), action_mask)
+        return self.sometimes_random(greedy, self.current(self.config.epsilon), action_mask)
 
     def update(self) -> dict[str, float]:
         for batch in self.batches():
@@ -74,11 +73,12 @@ class DQN(OffPolicyAgent[DQNConfig, GreedyPolicy]):
         self.optimizer.minimize(self.loss(batch))
 
     def loss(self, batch: Batch) -> Tensor:
-        """huber(Q(s, a) - y), where y = r + gamma Q'(s', argmax_a' Q(s', a'))"""
+        """huber(Q(s, a) - y), where y = r + gamma Q'(s', argmax_a' Q(s', a')) over the legal actions"""
         with torch.no_grad():
             next_q = _q_values(self.target.network, batch["next_obs"])
             chooser = _q_values(self.policy, batch["next_obs"]) if self.config.double else next_q
-            next_value = next_q.gather(1, chooser.argmax(1, keepdim=True)).squeeze(1)
+            next_action = self.policy.best(chooser, batch.get("next_action_mask"))
+            next_value = next_q.gather(1, next_action[:, None]).squeeze(1)
             target = batch["reward"] + batch["discount"] * next_value
         q = _q_values(self.policy, batch["obs"]).gather(1, batch["action"][:, None]).squeeze(1)
         loss: Tensor = (batch.get("weight", 1.0) * huber_loss(q, target, reduction="none")).mean()

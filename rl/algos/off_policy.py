@@ -1,6 +1,7 @@
 """What the replay algorithms have in common: random warm-up, and batches ready for the networks."""
 
-from collections.abc import Iterator
+import functools
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import ClassVar, Literal, TypeVar
 
@@ -10,16 +11,17 @@ from torch import Tensor
 
 from rl.algos.agent import Agent, AgentConfig, PolicyT
 from rl.algos.checks import only_with
-from rl.common.settings import Count, Fraction, Natural, Positive, PositiveFraction, Schedule
-from rl.common.spaces import Space
+from rl.common.settings import Count, Fraction, Natural, NonNegative, Positive, PositiveFraction, Schedule
+from rl.common.spaces import Space, space_tree
 from rl.common.tree import Batch, Tree, leaves
-from rl.common.validation import require
+from rl.common.validation import accepts, require
 from rl.compiling.program import afterwards
 from rl.data.hindsight import Strategy
 from rl.data.replay import ReplayBufferDataManager
 from rl.data.replay_buffer import BatchedReplayBuffer, ReplayBuffer
 from rl.errors import UsageError
-from rl.nn.actions import BoxActions, is_bounded
+from rl.nn.actions import is_bounded
+from rl.nn.distributions import Categorical
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -54,6 +56,8 @@ class OffPolicyConfig(AgentConfig):
     """Replay transitions with a goal that was reached: later, at the end, or anywhere in their episode."""
     hindsight_share: Fraction = 0.8
     """The share of each batch that gets such a goal."""
+    noise_color: NonNegative = 0.0
+    """Explore with noise that is smooth in time, whose power falls as 1 / frequency to this power: 1 is pink, 2 red."""
 
 
 ConfigT = TypeVar("ConfigT", bound=OffPolicyConfig)
@@ -77,7 +81,7 @@ class OffPolicyAgent(Agent[ConfigT, PolicyT]):
     def _check_spaces(cls, observation_space: Space, action_space: Space) -> None:
         super()._check_spaces(observation_space, action_space)
         require(
-            not isinstance(action_space, spaces.Box) or is_bounded(action_space).all(),
+            all(is_bounded(leaf).all() for leaf in leaves(space_tree(action_space)) if isinstance(leaf, spaces.Box)),
             f"{cls.__name__} needs bounded actions, not {action_space}: give the Box finite limits, or use ppo",
         )
 
@@ -93,6 +97,8 @@ class OffPolicyAgent(Agent[ConfigT, PolicyT]):
         shapes = [leaf.shape for leaf in leaves(self.policy.normalizer.structure)]
         if any(shape[:1] != (history,) for shape in shapes):  # another wrapper has rearranged the stack
             history = 1
+        actions = self.policy.actions
+        self._make_colored_noise(actions.box_size or actions.size + 1)  # the last decides when to act at random
         return ReplayBufferDataManager(
             BatchedReplayBuffer(*[ReplayBuffer(config.buffer_size // count, history) for _ in range(count)]),
             self.env,
@@ -115,37 +121,71 @@ class OffPolicyAgent(Agent[ConfigT, PolicyT]):
             return self.data.step_until_update() * self.peers.size
 
     def explore(self, features: Tree) -> Tensor:
-        """The actions to collect with, in the network's units."""
+        """The actions to collect with, in the network's units. To obey masks, take `action_mask` too."""
         raise NotImplementedError
 
     def act(self, obs: Tree, action_mask: Tensor | None = None) -> Batch:
         """The data manager's `act_fn`."""
-        if action_mask is not None:
+        masks = {} if action_mask is None else {"action_mask": action_mask}
+        if masks and not _takes_masks(type(self).explore):
             raise UsageError(
-                f"{type(self).__name__} can't obey action masks: use ppo, or set use_action_masks to false"
+                f"{type(self).__name__} can't obey action masks, because its explore takes no action_mask: "
+                "add that, or use ppo, dqn or discrete-sac, or set use_action_masks to false"
             )
         policy = self.acting_policy
         if self.data.random_steps_left:
-            return {"action": policy.actions.to_env(self.random_actions())}
+            return {"action": policy.actions.to_env(self.random_actions(**masks))}
         with self._acting():
-            return {"action": policy.actions.to_env(self.explore(policy.features(obs)))}
+            return {"action": policy.actions.to_env(self.explore(policy.features(obs), **masks))}
 
-    def random_actions(self) -> Tensor:
-        """A uniformly random action for each environment, in the network's units."""
+    def random_actions(self, action_mask: Tensor | None = None) -> Tensor:
+        """A uniformly random action for each environment, in the network's units, of those that the mask allows."""
         actions, count = self.policy.actions, self.env.num_envs
-        if isinstance(actions, BoxActions):
+        if actions.box_size and self._colored_noise is not None:
+            return torch.erf(self._colored_noise.sample(self.generator) / 2**0.5)
+        if actions.box_size:
             return torch.empty(count, actions.size, device=self.device).uniform_(-1, 1, generator=self.generator)
-        return torch.randint(actions.size, (count,), device=self.device, generator=self.generator)
+        if action_mask is None and self._colored_noise is None:
+            return torch.randint(actions.size, (count,), device=self.device, generator=self.generator)
+        return self.draw_choices(actions(torch.zeros(count, actions.size, device=self.device), action_mask))
+
+    def draw_noise(self) -> Tensor:
+        """Standard normal numbers, one for each environment and action element. Smooth in time under `noise_color`."""
+        if self._colored_noise is not None:
+            return self._colored_noise.sample(self.generator)
+        noise = torch.empty(self.env.num_envs, self.policy.actions.size, device=self.device)
+        return noise.normal_(generator=self.generator)
+
+    def draw_choices(self, distribution: Categorical) -> Tensor:
+        """A draw for each environment. Under `noise_color`, draws tend to repeat."""
+        if self._colored_noise is None:
+            return distribution.sample(self.generator)
+        gumbel_noise = -(-torch.special.log_ndtr(self._colored_noise.sample(self.generator)[:, :-1])).log()
+        choices: Tensor = (distribution.logits + gumbel_noise).argmax(1)
+        return choices
+
+    def sometimes_random(self, chosen: Tensor, chance: float, action_mask: Tensor | None = None) -> Tensor:
+        """Each of the `chosen` actions, or by that `chance` a random one. Under `noise_color`, those come in runs."""
+        if self._colored_noise is None:
+            draw = torch.rand(len(chosen), device=self.device, generator=self.generator)
+            random = self.random_actions() if action_mask is None else self.random_actions(action_mask)
+        else:
+            noise = self._colored_noise.sample(self.generator)
+            draw, random = torch.special.ndtr(noise[:, -1]), self.policy.actions(noise[:, :-1], action_mask).mode()
+        return torch.where(draw < chance, random, chosen)
 
     def batches(self) -> Iterator[Batch]:
         """The batches of one update, with observations normalised and actions in the network's units.
 
-        `discount` is the factor on the value of `next_obs`: 0 where the episode terminated.
+        `discount` is the factor on the value of `next_obs`: 0 where the episode terminated. With masks, batches have
+        `action_mask` and `next_action_mask`.
         """
         config, policy = self.config, self.policy
         if policy.normalizer.enabled:
             for obs in self.data.new_observations(reader="agent"):
                 policy.normalizer.update(obs, self.peers)
+        if self.data.collector.mask is not None:
+            self._note_masks()
         for _ in range(self._gradient_steps_due()):
             batch = self.data.sample(config.batch_size, priority_beta=self.current(config.priority_beta))
             batch["obs"], batch["next_obs"] = (policy.normalizer(batch["obs"]), policy.normalizer(batch["next_obs"]))
@@ -175,3 +215,8 @@ class OffPolicyAgent(Agent[ConfigT, PolicyT]):
     @afterwards
     def _set_priorities(self, index: Tensor, errors: Tensor) -> None:
         self.data.update_priorities(index, errors)
+
+
+@functools.cache
+def _takes_masks(explore: Callable[..., Tensor]) -> bool:
+    return accepts(explore, "action_mask")

@@ -7,9 +7,10 @@ from gymnasium import spaces
 from torch import Tensor
 
 from rl.algos.agent import Agent, AgentConfig
-from rl.algos.checks import only_with
+from rl.algos.checks import library_setting, only_with
 from rl.algos.compiled import compilable
 from rl.common.settings import Count, Fraction, NonNegative, Positive, Schedule
+from rl.common.spaces import action_kinds
 from rl.common.tree import Batch, Tree
 from rl.data.rollout import RolloutDataManager
 from rl.nn.actor_critic import ActorCritic
@@ -47,6 +48,8 @@ class OnPolicyConfig(AgentConfig):
     """The width of that layer."""
     sequence_length: Count = 16
     """With memory, how many steps gradients flow back through."""
+    noise_color: NonNegative = 0.0
+    """Explore with noise that is smooth in time, whose power falls as 1 / frequency to this power: 1 is pink, 2 red."""
 
 
 ConfigT = TypeVar("ConfigT", bound=OnPolicyConfig)
@@ -71,12 +74,16 @@ class OnPolicyAgent(Agent[ConfigT, ActorCritic]):
 
     def build(self, architecture: Architecture) -> None:
         only_with(self.config, self.config.memory, "memory", "memory_size", "sequence_length")
-        only_with(self.config, isinstance(architecture.action_space, spaces.Box), "Box actions", "log_std")
+        kinds = action_kinds(architecture.action_space)
+        only_with(self.config, spaces.Box in kinds, "Box actions", "log_std")
+        if library_setting(self, "noise_color"):
+            only_with(self.config, kinds == {spaces.Box}, "Box actions", "noise_color")
         self.optimizer = self.make_optimizer(self.policy.parameters(), eps=1e-5)
 
     def make_data(self, seed: int) -> RolloutDataManager:
         config = self.config
         sequence_length = config.sequence_length if config.memory else 1
+        self._make_colored_noise(self.policy.actions.size)
         return RolloutDataManager(
             self.env,
             self.act,
@@ -102,24 +109,27 @@ class OnPolicyAgent(Agent[ConfigT, ActorCritic]):
 
     def act(self, obs: Tree, state: Tensor | None = None, action_mask: Tensor | None = None) -> Batch:
         """The data manager's `act_fn`."""
+        noise = () if self._colored_noise is None else (self._colored_noise.sample(self.generator),)
         with self._acting():
             if self._acting_policy is None and not self.data.collector.is_live:
-                return self._act_in_rollout(obs, state, action_mask)
-            return self.acting_policy.act(obs, state, action_mask, self.generator)  # recording would stall the actor
+                return self._act_in_rollout(obs, state, action_mask, *noise)
+            # Recording a step would stall this actor.
+            return self.acting_policy.act(obs, state, action_mask, self.generator, *noise)
 
     def finish_update(self, **extra: float) -> dict[str, float]:
         """Report the metrics. Statistics change only now, so the update saw observations as the actor did."""
         rollout = self.data.storage.batch
         self.policy.normalizer.update(rollout["obs"], self.peers)
-        self.policy.was_masked |= "action_mask" in rollout
+        if "action_mask" in rollout:
+            self._note_masks()
         if (variance := rollout["value_target"].var(correction=0).item()) > 0:
             unexplained = (rollout["value_target"] - rollout["value"]).var(correction=0).item()
             extra["explained_variance"] = 1 - unexplained / variance
         return self.report(**extra)
 
     @compilable
-    def _act_in_rollout(self, obs: Tree, state: Tensor | None, action_mask: Tensor | None) -> Batch:
-        return self.policy.act(obs, state, action_mask, self.generator)
+    def _act_in_rollout(self, obs: Tree, state: Tensor | None, action_mask: Tensor | None, *noise: Tensor) -> Batch:
+        return self.policy.act(obs, state, action_mask, self.generator, *noise)
 
     def _value(self, obs: Tree, state: Tensor | None = None) -> Tensor:
         with self._acting():

@@ -1,5 +1,6 @@
 """Gymnasium spaces as trees, and as JSON."""
 
+from collections.abc import Mapping
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -41,8 +42,17 @@ def nbytes(space: Space) -> int:
     return sum(leaf.nbytes for leaf in leaves(zeros(space, 1)))
 
 
-def action_bounds(space: Space) -> tuple[Array, Array]:
+def action_kinds(space: Space) -> set[type[Space]]:
+    """Which of Box, Discrete, MultiDiscrete and MultiBinary an action is made of."""
+    require_action_space(space)
+    return {kind for kind in ARRAY_SPACES for leaf in leaves(space_tree(space)) if isinstance(leaf, kind)}
+
+
+def action_bounds(space: Space) -> tuple[Tree, Tree]:
     """The least and greatest legal action, element by element."""
+    if isinstance(space, spaces.Dict | spaces.Tuple):
+        low, high = [tree_map(lambda leaf, end=end: action_bounds(leaf)[end], space_tree(space)) for end in (0, 1)]
+        return low, high
     if isinstance(space, spaces.Box):
         return space.low, space.high
     low = np.full(space.shape or (), getattr(space, "start", 0), np.int64)
@@ -50,21 +60,88 @@ def action_bounds(space: Space) -> tuple[Array, Array]:
 
 
 def choice_counts(space: Space) -> Array:
-    """How many values each element of a Discrete, MultiDiscrete or MultiBinary space can take."""
+    """How many values each element of the space's Discrete, MultiDiscrete and MultiBinary parts can take."""
+    if isinstance(space, spaces.Dict | spaces.Tuple):
+        return np.concatenate([choice_counts(leaf) for leaf in leaves(space_tree(space))])
     if isinstance(space, spaces.Discrete):
         return np.array([space.n], np.int64)
     if isinstance(space, spaces.MultiDiscrete):
         return space.nvec.astype(np.int64).ravel()
-    return np.full(int(np.prod(space.shape or ())), 2)
+    return np.full(0 if isinstance(space, spaces.Box) else int(np.prod(space.shape or ())), 2)
 
 
 def require_action_space(space: Space) -> None:
+    parts: list[Space] = []
+    if isinstance(space, spaces.Dict) and all(isinstance(key, str) for key in space):
+        parts = list(space.spaces.values())
+    elif isinstance(space, spaces.Tuple):
+        parts = list(space.spaces)
+    for part in parts:
+        require_action_space(part)
     is_boolean_box = isinstance(space, spaces.Box) and space.dtype == np.bool_
     require(
-        isinstance(space, ARRAY_SPACES) and 0 not in (space.shape or ()) and not is_boolean_box,
+        parts or (isinstance(space, ARRAY_SPACES) and 0 not in (space.shape or ()) and not is_boolean_box),
         f"actions of type {type(space).__name__} ({space}) are not supported: wrap the environment to take "
-        "Discrete, MultiDiscrete, MultiBinary or numeric Box actions",
+        "Discrete, MultiDiscrete, MultiBinary or numeric Box actions, in any Tuple or Dict with text keys",
     )
+
+
+def has_mask_part(observation_space: Space, action_space: Space) -> bool:
+    """Whether observations bring an action mask along, as `obs["action_mask"]`."""
+    has_key = isinstance(observation_space, spaces.Dict) and "action_mask" in observation_space.spaces
+    return has_key and len(choice_counts(action_space)) > 0
+
+
+def mask_parts(space: Space, mask: Any) -> list[tuple[Space, Any]]:
+    """The discrete parts of an action space in order, each with its part of `mask`, or None where that has none.
+
+    A mask that isn't nested like the space stays whole.
+    """
+    if not len(choice_counts(space)):
+        return []
+    if isinstance(space, spaces.Dict) and isinstance(mask, Mapping):
+        if unknown := [key for key in mask if key not in space.spaces]:
+            raise UsageError(f"an action mask has the key {unknown[0]!r}, which {space} lacks")
+        return [part for key in sorted(space) for part in mask_parts(space[key], mask.get(key))]
+    is_nested = isinstance(mask, list | tuple) and not all(map(np.isscalar, mask))
+    if isinstance(space, spaces.Tuple) and is_nested and len(mask) == len(space):
+        return [part for pair in zip(space.spaces, mask, strict=True) for part in mask_parts(*pair)]
+    if isinstance(mask, Mapping):
+        raise UsageError(f"an action mask is a dict, but its actions are {space}: nest it like them")
+    return [(space, mask)]
+
+
+def flat_mask(space: Space, mask: Any) -> Array:
+    """One environment's action mask as a flag for each of `choice_counts`' choices, side by side."""
+    if type(mask) is np.ndarray and type(space) is spaces.Discrete and mask.shape == (space.n,):
+        return mask.astype(bool)  # the usual case, at each step
+    flat = []
+    for part, own in mask_parts(space, mask):
+        size = int(choice_counts(part).sum())
+        if own is None and part is not space:
+            flat.append(np.ones(size, bool))
+            continue
+        flat.append(_flags(own))
+        if len(flat[-1]) != size:
+            raise UsageError(f"an action mask of {len(flat[-1])} values, where {part} needs {size}")
+        if not _is_in_sorted_order(part):
+            raise UsageError(f"an action mask as one array, which leaves the order of {part} open: give it as a dict")
+    require(flat, "action masks need discrete actions")
+    return np.concatenate(flat)
+
+
+def _flags(mask: Any) -> Array:
+    if isinstance(mask, list | tuple) and mask and not np.isscalar(mask[0]):
+        return np.concatenate([_flags(part) for part in mask])
+    return np.ravel(mask).astype(bool)
+
+
+def _is_in_sorted_order(space: Space) -> bool:
+    """Whether its discrete parts come in the same order as in `space_tree`."""
+    if isinstance(space, spaces.Dict):
+        keys = [key for key, part in space.spaces.items() if len(choice_counts(part))]
+        return keys == sorted(keys) and all(map(_is_in_sorted_order, space.spaces.values()))
+    return not isinstance(space, spaces.Tuple) or all(map(_is_in_sorted_order, space.spaces))
 
 
 def space_to_json(space: Any) -> dict[str, Any]:

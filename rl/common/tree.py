@@ -1,6 +1,6 @@
 """Nested data, handled once. A tree is an array, or a dict or tuple of trees."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -30,6 +30,22 @@ def leaves(tree: Tree, like: Tree = None) -> list[Any]:
     found: list[Any] = []
     tree_map(lambda _, leaf: found.append(leaf), tree if like is None else like, tree)
     return found
+
+
+def named_leaves(tree: Tree, name: str = "") -> dict[str, Any]:
+    """The leaves of `tree`, each under `name` and its keys, joined by dots."""
+    if not isinstance(tree, dict | tuple):
+        return {name: tree}
+    found: dict[str, Any] = {}
+    for key, branch in tree.items() if isinstance(tree, dict) else enumerate(tree):
+        found |= named_leaves(branch, f"{name}.{key}" if name else str(key))
+    return found
+
+
+def unflatten(like: Tree, values: Iterable[Any]) -> Tree:
+    """The tree in the shape of `like` whose `leaves` are `values`."""
+    remaining = iter(values)
+    return tree_map(lambda _: next(remaining), like)
 
 
 def take(tree: Tree, index: Any) -> Tree:

@@ -6,13 +6,12 @@ import logging
 import warnings
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from rl.common.spaces import zeros
-from rl.common.tree import Tree, tree_map
+from rl.common.spaces import space_tree, zeros
+from rl.common.tree import Tree, named_leaves, tree_map
 from rl.common.validation import import_extra, require
 from rl.files.atomic import atomic_file
 from rl.files.text import PathLike
@@ -24,8 +23,8 @@ def export_policy(policy: Policy, outfile: PathLike) -> None:
 
     The inputs are a batch of raw observations in the space's dtype, then `state` if the policy is recurrent, then
     `action_mask` if it trained with masks. The output is `action`, and for a recurrent policy also `next_state`.
-    A `.pt2` takes them by position, with Dict observations as a dict. ONNX has an input for each leaf, as `obs.key`.
-    The `critic_only` keys are not inputs.
+    A `.pt2` takes them by position, with a Dict as a dict. ONNX has an input or an output for each leaf, as `obs.key`
+    and `action.key`. The `critic_only` keys are not inputs, and a mask at `obs["action_mask"]` is not given twice.
     """
     require(isinstance(policy, Policy), f"policy must be a policy, such as agent.policy, not {type(policy).__name__}")
     suffix = Path(outfile).suffix.lower()
@@ -39,7 +38,7 @@ def export_policy(policy: Policy, outfile: PathLike) -> None:
     if policy.state_shape:
         inputs["state"] = torch.zeros(2, *policy.state_shape)
     if policy.was_masked:
-        inputs["action_mask"] = torch.ones(2, policy.actions.size, dtype=torch.bool)
+        inputs["action_mask"] = torch.ones(2, policy.actions.mask_size, dtype=torch.bool)
     batch = torch.export.Dim("batch")
     example = tuple(inputs.values())
     shapes = (tree_map(lambda _: {0: batch}, example),)
@@ -51,12 +50,13 @@ def export_policy(policy: Policy, outfile: PathLike) -> None:
             with partial.open("wb") as file:
                 torch.export.save(program, file)
         else:
-            _save_onnx(program, inputs, partial)
+            _save_onnx(program, inputs, space_tree(policy.action_space), partial)
 
 
-def _save_onnx(program: torch.export.ExportedProgram, inputs: dict[str, Tree], path: Path) -> None:
-    names = [name for key, tree in inputs.items() for name in _leaf_names(key, tree)]
-    outputs = ["action", "next_state"] if "state" in inputs else ["action"]
+def _save_onnx(program: torch.export.ExportedProgram, inputs: dict[str, Tree], actions: Tree, path: Path) -> None:
+    names, outputs = list(named_leaves(inputs)), list(named_leaves(actions, "action"))
+    if "state" in inputs:
+        outputs.append("next_state")
     onnx = torch.onnx.export(program, input_names=names, output_names=outputs, verbose=False)
     assert onnx is not None
     onnx.rename_axes({str(value.shape[0]): "batch" for value in onnx.model.graph.inputs if value.shape})
@@ -68,7 +68,7 @@ class _Exported(nn.Module):
         super().__init__()
         self.policy, self.names = policy, names
 
-    def forward(self, *inputs: Tree) -> Tensor | tuple[Tensor, Tensor]:
+    def forward(self, *inputs: Tree) -> Tree:
         action, state = self.policy(**dict(zip(self.names, tree_map(_signed, inputs), strict=True)))
         return action if state is None else (action, state)
 
@@ -76,13 +76,6 @@ class _Exported(nn.Module):
 def _signed(leaf: Tensor) -> Tensor:
     """As in training: torch has almost no operations on the wider unsigned types."""
     return leaf.long() if leaf.dtype in (torch.uint16, torch.uint32, torch.uint64) else leaf
-
-
-def _leaf_names(name: str, tree: Any) -> list[str]:
-    if isinstance(tree, Tensor):
-        return [name]
-    branches = tree.items() if isinstance(tree, dict) else enumerate(tree)
-    return [leaf for key, branch in branches for leaf in _leaf_names(f"{name}.{key}", branch)]
 
 
 @contextlib.contextmanager

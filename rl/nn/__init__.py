@@ -3,7 +3,7 @@
 from rl.common.tree import detach
 from rl.nn.actor_critic import ActorCritic, Evaluation
 from rl.nn.architecture import Architecture, Networks
-from rl.nn.distributions import Categorical, Gaussian, SquashedGaussian
+from rl.nn.distributions import Categorical, Gaussian, Hybrid, SquashedGaussian
 from rl.nn.encoders import ImageEncoder, make_encoder
 from rl.nn.layers import mlp
 from rl.nn.noise import ActionNoise
@@ -33,6 +33,7 @@ __all__ = [
     "Evaluation",
     "Gaussian",
     "GreedyPolicy",
+    "Hybrid",
     "ImageEncoder",
     "Networks",
     "ObservationNorm",

@@ -1,15 +1,14 @@
 """The policy of the on-policy algorithms, with its value function and any memory."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
-from gymnasium import spaces
 from torch import Generator, Tensor
 
 from rl.common.tree import Batch, Tree, leaves
-from rl.nn.actions import ChoiceActions, GaussianActions
+from rl.nn.actions import sampled_actions
 from rl.nn.architecture import Architecture
-from rl.nn.distributions import Categorical, Gaussian
+from rl.nn.distributions import Categorical, Gaussian, Hybrid
 from rl.nn.policies import Policy
 
 MANY_ENVS = 64
@@ -18,7 +17,7 @@ MANY_ENVS = 64
 class Evaluation(NamedTuple):
     """What the current networks make of a batch."""
 
-    distribution: Categorical | Gaussian
+    distribution: Categorical | Gaussian | Hybrid
     log_prob: Tensor
     value: Tensor
 
@@ -30,8 +29,6 @@ class ActorCritic(Policy):
     learns from sequences of `sequence_length`.
     """
 
-    actions: GaussianActions | ChoiceActions
-
     def __init__(
         self,
         architecture: Architecture,
@@ -42,8 +39,7 @@ class ActorCritic(Policy):
         use_action_masks: bool = True,
     ) -> None:
         super().__init__(architecture, orthogonal=True)
-        space = self.action_space
-        self.actions = GaussianActions(space, log_std) if isinstance(space, spaces.Box) else ChoiceActions(space)
+        self.actions = sampled_actions(self.action_space, log_std)
         self.actor = architecture.tower("actor", self.actions.size, memory=memory, orthogonal_gain=0.01)
         self.critic = architecture.tower("critic", 1, memory=memory, orthogonal_gain=1.0)
         self.sequence_length, self.use_action_masks = sequence_length, use_action_masks
@@ -58,15 +54,17 @@ class ActorCritic(Policy):
         distribution = self.actions(output, batch.get("action_mask"))
         return Evaluation(distribution, distribution.log_prob(self.actions.from_env(batch["action"])), value)
 
-    def act(self, obs: Tree, state: Tensor | None, mask: Tensor | None, generator: Generator) -> Batch:
-        """Sample actions for a rollout."""
+    def act(
+        self, obs: Tree, state: Tensor | None, mask: Tensor | None, generator: Generator, noise: Tensor | None = None
+    ) -> Batch:
+        """Sample actions for a rollout. A Gaussian takes the standard normal `noise`, if any, in place of a draw."""
         features = self.features(obs)
         # One pass over the finished rollout is cheaper than many small ones, unless these are costly too.
         if not self.scores_while_acting and len(leaves(features)[0]) < MANY_ENVS:
-            return {"action": self.actions.to_env(self.actions(self.actor(features), mask).sample(generator))}
+            return {"action": self.actions.to_env(_sample(self.actions(self.actor(features), mask), generator, noise))}
         output, value, state = self._actor_and_critic(features, state)
         distribution = self.actions(output, mask)
-        action = self.actions.to_env(distribution.sample(generator))
+        action = self.actions.to_env(_sample(distribution, generator, noise))
         result = {"action": action, "log_prob": distribution.log_prob(self.actions.from_env(action)), "value": value}
         return result if state is None else {**result, "state": state}
 
@@ -79,7 +77,7 @@ class ActorCritic(Policy):
 
     def _step(
         self, features: Tree, state: Tensor | None, mask: Tensor | None
-    ) -> tuple[Categorical | Gaussian, Tensor | None]:
+    ) -> tuple[Categorical | Gaussian | Hybrid, Tensor | None]:
         if self.state_shape is None:
             return self.actions(self.actor(features), mask), None
         if self.actor_space is self.observation_space:
@@ -97,6 +95,10 @@ class ActorCritic(Policy):
         output, actor_state = self.actor(features, state=_part(state, 0), sequences=sequences)
         value, critic_state = self.critic(features, state=_part(state, 1), sequences=sequences)
         return output, value.squeeze(1), torch.stack([actor_state, critic_state], dim=1)
+
+
+def _sample(distribution: Any, generator: Generator, noise: Tensor | None) -> Any:
+    return distribution.sample(generator) if noise is None else distribution.mean + distribution.log_std.exp() * noise
 
 
 def _part(state: Tensor | None, index: int) -> Tensor | None:

@@ -9,6 +9,7 @@ import torch
 from gymnasium import spaces
 from torch import Tensor, nn
 
+from rl.common.grids import with_code_grids
 from rl.common.settings import Count, Settings
 from rl.common.spaces import Space, zeros
 from rl.common.tree import Tree, to_tensors
@@ -35,6 +36,8 @@ class NetworkConfig(Settings):
     """Run image convolutions in bfloat16. Weights stay float32. auto does so where the hardware can."""
     norm_obs: bool = False
     """Standardise observations, other than images, by their running mean and variance."""
+    code_grids: bool | tuple[str, ...] = False
+    """Take grids of whole numbers for codes, as Minigrid's are, and not for pixels: all, or those at these keys."""
     critic_only: tuple[str, ...] = ()
     """Keys of a Dict observation that only the critic sees. The actor and the critic then have an encoder each."""
 
@@ -82,7 +85,8 @@ class Tower(nn.Module):
 class Architecture:
     """Makes an agent's networks from its config and its `Networks`. An encoder gives `features` numbers.
 
-    `actor_space` is the observation space without the `critic_only` keys.
+    `actor_space` is the observation space without the `critic_only` keys. `encoder_space` is the observation space
+    with its grids of codes marked as such.
     """
 
     def __init__(
@@ -91,11 +95,16 @@ class Architecture:
         self.observation_space, self.action_space = observation_space, action_space
         self.config, self.networks = config, networks
         require(
-            config.bfloat16 is not True or (has_image(observation_space) and networks.encoder is None),
+            not config.code_grids or networks.encoder is None,
+            "code_grids applies to the built-in encoder, which this agent doesn't have: turn it off",
+        )
+        self.encoder_space = with_code_grids(observation_space, config.code_grids)
+        require(
+            config.bfloat16 is not True or has_image_encoder(observation_space, config, networks),
             "bfloat16 applies to the built-in image encoder, which this agent doesn't have: turn it off",
         )
         self.actor_space = _without_keys(observation_space, config.critic_only)
-        probe = self._new_encoder(observation_space)
+        probe = self._new_encoder(self.encoder_space)
         self.features = _count_features(probe, observation_space)
         self.encoder_learns = any(True for _ in probe.parameters())
         self.is_shared = not config.critic_only and (config.share_encoder or not self.encoder_learns)
@@ -104,7 +113,7 @@ class Architecture:
 
     def shared_encoder(self, orthogonal: bool = False) -> nn.Module:
         """What observations pass through before they reach the towers."""
-        return self._new_encoder(self.observation_space, orthogonal) if self.is_shared else nn.Identity()
+        return self._new_encoder(self.encoder_space, orthogonal) if self.is_shared else nn.Identity()
 
     def tower(
         self,
@@ -117,7 +126,8 @@ class Architecture:
     ) -> Tower:
         """A module that maps the policy's features, and then `action_inputs` more numbers, to `outputs` numbers."""
         self.roles.add(role)
-        config, space = self.config, self.actor_space if role == "actor" else self.observation_space
+        config = self.config
+        space = _without_keys(self.encoder_space, config.critic_only if role == "actor" else ())
         encoder = None if self.is_shared else self._new_encoder(space, orthogonal_gain is not None)
         features = self.features if encoder is None else _count_features(encoder, space)
         inputs = (memory[1] if memory else features) + action_inputs
@@ -146,6 +156,10 @@ class Architecture:
         if orthogonal:
             init_orthogonal(encoder)
         return encoder
+
+
+def has_image_encoder(observation_space: Space, config: NetworkConfig, networks: Networks) -> bool:
+    return networks.encoder is None and has_image(with_code_grids(observation_space, config.code_grids))
 
 
 def _count_features(encoder: nn.Module, space: Space) -> int:

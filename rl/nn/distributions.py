@@ -74,6 +74,29 @@ class Gaussian:
         return (self.log_std + (LOG_SQRT_2PI + 0.5)).sum(-1).expand(len(self.mean))
 
 
+class Hybrid:
+    """Independent discrete `choices` and continuous `values`. A value of the whole is a pair of theirs."""
+
+    def __init__(self, choices: Categorical, values: Gaussian) -> None:
+        self.choices, self.values = choices, values
+
+    def mode(self) -> tuple[Tensor, Tensor]:
+        """The likeliest value."""
+        return self.choices.mode(), self.values.mode()
+
+    def sample(self, generator: Generator | None = None) -> tuple[Tensor, Tensor]:
+        """A draw for each row."""
+        return self.choices.sample(generator), self.values.sample(generator)
+
+    def log_prob(self, value: tuple[Tensor, Tensor]) -> Tensor:
+        """The log-probability of each row's value."""
+        return self.choices.log_prob(value[0]) + self.values.log_prob(value[1])
+
+    def entropy(self) -> Tensor:
+        """Each row's entropy."""
+        return self.choices.entropy() + self.values.entropy()
+
+
 class SquashedGaussian:
     """tanh of a Gaussian, so values lie in (-1, 1)."""
 

@@ -7,6 +7,7 @@ import torch
 from gymnasium import spaces
 from torch import Tensor, nn
 
+from rl.common.grids import CodeGrid, grid_layout
 from rl.common.spaces import Space, choice_counts, space_tree
 from rl.common.tree import Tree, leaves, tree_map
 from rl.common.validation import require
@@ -18,7 +19,7 @@ def image_axes(space: Space) -> tuple[int, int] | None:
     Images are Boxes of shape (H, W), (C, H, W) or (H, W, C), or the last two under a stack axis. They are
     uint8 and at least 5 pixels a side, or of another type, from 0 to at most 255, and at least 8 a side.
     """
-    if not isinstance(space, spaces.Box) or not 2 <= len(space.shape) <= 4:
+    if not isinstance(space, spaces.Box) or isinstance(space, CodeGrid) or not 2 <= len(space.shape) <= 4:
         return None
     shape = space.shape
     channels_last = len(shape) > 2 and shape[-1] < shape[-3]
@@ -65,12 +66,9 @@ class ImageEncoder(nn.Module):
 
     def __init__(self, space: Any, features: int = 512, layer_norm: bool = False, bfloat16: bool = False) -> None:
         super().__init__()
-        axes = image_axes(space)
-        require(axes, f"{space} is not a space of images: use make_encoder, which takes any space")
-        assert axes is not None
-        height, width = space.shape[axes[0]], space.shape[axes[1]]
-        # Any image is (planes, pixels, channels), with planes or channels of 1 where it has no such axis.
-        self.layout = (int(np.prod(space.shape[: axes[0]])), height, width, int(np.prod(space.shape[axes[1] + 1 :])))
+        require(image_axes(space), f"{space} is not a space of images: use make_encoder, which takes any space")
+        self.layout = grid_layout(space.shape)
+        _, height, width, _ = self.layout
         self.scale = 1 / max(float(space.high.max()), 1.0)
         self.dtype = torch.bfloat16 if bfloat16 else torch.float32
         plan = [(32, 8, 4, 0), (64, 4, 2, 0), (64, 3, 1, 0)]
@@ -106,6 +104,35 @@ class ImageEncoder(nn.Module):
         for convolution in self.convolutions:
             hidden = convolution(hidden).relu()
         return hidden
+
+
+class CodeGridEncoder(nn.Module):
+    """Gives each cell of a grid of codes `CELL_FEATURES` learned numbers, from one-hot codes of its channels.
+
+    A space such as Minigrid's allows 256 codes and uses eleven. So a code is written in hexadecimal, with each digit
+    one-hot: the first 16 codes are as unlike as can be, and any 65,536 in a row are still told apart.
+    """
+
+    CELL_FEATURES = 16
+    place_values: Tensor
+    digits: Tensor
+
+    def __init__(self, space: CodeGrid) -> None:
+        super().__init__()
+        self.layout = planes, _, _, channels = grid_layout(space.shape)
+        codes = min(int(space.high.max()) - int(space.low.min()) + 1, 16**4)
+        places = [16**power for power in range(4) if power == 0 or 16**power < codes]
+        self.register_buffer("place_values", torch.tensor(places), persistent=False)
+        self.register_buffer("digits", torch.arange(16.0), persistent=False)
+        self.embedding = nn.Linear(planes * channels * len(places) * 16, self.CELL_FEATURES)
+
+    def forward(self, obs: Tensor) -> Tensor:
+        planes, height, width, channels = self.layout
+        cells = obs.reshape(-1, planes, height * width, channels).transpose(1, 2).flatten(2).long()
+        digits = (cells[..., None] % 16**4 // self.place_values % 16).flatten(2).float()
+        one_hot = (digits[..., None] == self.digits).flatten(2).float()
+        features: Tensor = self.embedding(one_hot).relu().flatten(1)
+        return features
 
 
 class TreeEncoder(nn.Module):
@@ -145,10 +172,13 @@ def make_encoder(
 ) -> nn.Module:
     """The built-in encoder for any observation space: images are convolved, choices one-hot, and the rest flattened."""
     structure = space_tree(space)
-    encoders = [
-        ImageEncoder(leaf, image_features, layer_norm, bfloat16) if image_axes(leaf) else _one_hot_or(leaf, Flatten())
-        for leaf in leaves(structure)
-    ]
+
+    def encoder_of(leaf: Space) -> nn.Module:
+        if image_axes(leaf):
+            return ImageEncoder(leaf, image_features, layer_norm, bfloat16)
+        return CodeGridEncoder(leaf) if isinstance(leaf, CodeGrid) else _one_hot_or(leaf, Flatten())
+
+    encoders = [encoder_of(leaf) for leaf in leaves(structure)]
     return encoders[0] if structure is space else TreeEncoder(structure, encoders)
 
 

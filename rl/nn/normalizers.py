@@ -4,6 +4,7 @@ import torch
 from gymnasium import spaces
 from torch import Tensor, nn
 
+from rl.common.grids import CodeGrid
 from rl.common.spaces import Space, space_tree
 from rl.common.tree import Tree, leaves, tree_map
 from rl.nn.encoders import image_axes
@@ -44,14 +45,14 @@ class RunningNorm(nn.Module):
 
 
 class ObservationNorm(nn.Module):
-    """A `RunningNorm` for each Box in the observation that is not an image, if `enabled`."""
+    """A `RunningNorm` for each Box in the observation that is not an image or a grid of codes, if `enabled`."""
 
     def __init__(self, space: Space, enabled: bool = True) -> None:
         super().__init__()
         self.structure = space_tree(space)
         self.parts = nn.ModuleList(
             RunningNorm(leaf.shape)
-            if enabled and isinstance(leaf, spaces.Box) and not image_axes(leaf)
+            if enabled and isinstance(leaf, spaces.Box) and not (image_axes(leaf) or isinstance(leaf, CodeGrid))
             else nn.Identity()
             for leaf in leaves(self.structure)
         )

@@ -7,14 +7,15 @@ import torch
 from gymnasium import spaces
 from torch import Generator, Tensor, nn
 
-from rl.common.spaces import space_tree
+from rl.common.spaces import flat_mask, space_tree
 from rl.common.tree import Tree, to_numpy, to_tensors, tree_map
 from rl.common.validation import require
 from rl.errors import UsageError
-from rl.nn.actions import BoxActions, ChoiceActions
+from rl.nn.actions import Actions, box_actions, choice_actions
 from rl.nn.architecture import Architecture, Tower
 from rl.nn.distributions import Categorical, SquashedGaussian
 from rl.nn.layers import evaluation_mode
+from rl.nn.masks import joined_masks, observations_hold_masks
 from rl.nn.normalizers import ObservationNorm
 
 LOG_STD_RANGE = -20.0, 2.0
@@ -23,26 +24,28 @@ LOG_STD_RANGE = -20.0, 2.0
 class PolicyOutput(NamedTuple):
     """A batch of legal actions, and for a recurrent policy the state to pass in next time."""
 
-    action: Tensor
+    action: Tree
     state: Tensor | None = None
 
 
 class Policy(nn.Module):
     """Normalisation and scaling live inside, so they can't be lost. Calling it changes no statistics."""
 
-    actions: BoxActions | ChoiceActions
+    actions: Actions
     actor: Tower
     was_masked: Tensor
     state_shape: tuple[int, ...] | None = None
     """The shape of one environment's recurrent state, or None for a policy with no memory."""
     use_action_masks = False
+    _observes_mask = False
 
     def __init__(self, architecture: Architecture, orthogonal: bool = False) -> None:
         super().__init__()
         self.observation_space, self.action_space = architecture.observation_space, architecture.action_space
         self.actor_space = architecture.actor_space
         """What acting needs of an observation: all of it, but for any `critic_only` keys."""
-        self.normalizer = ObservationNorm(self.observation_space, architecture.config.norm_obs)
+        self._observes_mask = observations_hold_masks(self.actor_space, self.action_space)
+        self.normalizer = ObservationNorm(architecture.encoder_space, architecture.config.norm_obs)
         self.encoder = architecture.shared_encoder(orthogonal)
         self.register_buffer("was_masked", torch.tensor(False))
 
@@ -50,6 +53,11 @@ class Policy(nn.Module):
     def device(self) -> torch.device:
         """Where the weights are. Observations are moved there."""
         return self.was_masked.device
+
+    @property
+    def observes_mask(self) -> bool:
+        """Whether it obeys `obs["action_mask"]` when it is given no other mask."""
+        return self._observes_mask and self.use_action_masks
 
     def features(self, obs: Tree) -> Tree:
         """What the actor and the critics take, from raw observations."""
@@ -60,13 +68,19 @@ class Policy(nn.Module):
         obs: Tree,
         state: Tensor | None = None,
         *,
-        action_mask: Tensor | None = None,
+        action_mask: Tree = None,
         deterministic: bool = True,
         generator: Generator | None = None,
     ) -> PolicyOutput:
         """Legal actions for a batch of observations. A recurrent policy starts from zeros if `state` is None."""
         device = self.device
-        state, mask = [None if value is None else to_tensors(value, device) for value in (state, action_mask)]
+        state = None if state is None else to_tensors(state, device)
+        if action_mask is None and self.observes_mask:
+            mask: Tensor | None = joined_masks(self.action_space, obs["action_mask"], device)
+        elif isinstance(action_mask, dict | tuple):
+            mask = joined_masks(self.action_space, action_mask, device)
+        else:
+            mask = None if action_mask is None else to_tensors(action_mask, device)
         if mask is not None and not torch.compiler.is_exporting():
             self.actions.check_mask(mask)
         obs, structure = to_tensors(obs, device), self.normalizer.structure
@@ -97,11 +111,14 @@ class Policy(nn.Module):
             return array[None]
 
         batch = tree_map(as_batch, space_tree(self.actor_space), obs)
-        mask = None if action_mask is None else torch.from_numpy(np.hstack(action_mask).astype(bool)[None])
+        mask = None if action_mask is None else torch.from_numpy(flat_mask(self.action_space, action_mask)[None])
         with evaluation_mode(self):  # a subclass may have a `forward` of its own
             action, state = self(batch, state, action_mask=mask, deterministic=deterministic, generator=generator)
-        single = to_numpy(action[0])
-        return single.item() if isinstance(self.action_space, spaces.Discrete) else single, state
+
+        def as_single(space: Any, leaf: Tensor) -> Any:
+            return leaf[0].item() if isinstance(space, spaces.Discrete) else to_numpy(leaf[0])
+
+        return tree_map(as_single, space_tree(self.action_space), action), state
 
     def _step(self, features: Tree, state: Tensor | None, mask: Tensor | None) -> tuple[Any, Tensor | None]:
         """The distribution of actions in the network's units, and the next state."""
@@ -125,8 +142,7 @@ class DeterministicPolicy(Policy):
 
     def __init__(self, architecture: Architecture) -> None:
         super().__init__(architecture)
-        assert isinstance(self.action_space, spaces.Box)
-        self.actions = BoxActions(self.action_space)
+        self.actions = box_actions(self.action_space)
         self.actor = architecture.tower("actor", self.actions.size)
 
     def _step(self, features: Tree, state: Tensor | None, mask: Tensor | None) -> tuple[Fixed, None]:
@@ -138,8 +154,7 @@ class SquashedGaussianPolicy(Policy):
 
     def __init__(self, architecture: Architecture) -> None:
         super().__init__(architecture)
-        assert isinstance(self.action_space, spaces.Box)
-        self.actions = BoxActions(self.action_space)
+        self.actions = box_actions(self.action_space)
         self.actor = architecture.tower("actor", 2 * self.actions.size)
 
     def distribution(self, features: Tree) -> SquashedGaussian:
@@ -154,11 +169,9 @@ class SquashedGaussianPolicy(Policy):
 class CategoricalPolicy(Policy):
     """The actor gives a logit for each action."""
 
-    actions: ChoiceActions
-
-    def __init__(self, architecture: Architecture) -> None:
+    def __init__(self, architecture: Architecture, *, use_action_masks: bool = False) -> None:
         super().__init__(architecture)
-        self.actions = ChoiceActions(self.action_space)
+        self.actions, self.use_action_masks = choice_actions(self.action_space), use_action_masks
         self.actor = architecture.tower("actor", self.actions.size)
 
     def distribution(self, features: Tree, action_mask: Tensor | None = None) -> Categorical:
@@ -173,12 +186,10 @@ class CategoricalPolicy(Policy):
 class GreedyPolicy(Policy):
     """Takes the action of the highest Q-value."""
 
-    actions: ChoiceActions
-
-    def __init__(self, architecture: Architecture, dueling: bool) -> None:
+    def __init__(self, architecture: Architecture, dueling: bool, *, use_action_masks: bool = False) -> None:
         super().__init__(architecture)
-        self.actions = ChoiceActions(self.action_space)
-        self.dueling = dueling
+        self.actions = choice_actions(self.action_space)
+        self.dueling, self.use_action_masks = dueling, use_action_masks
         self.actor = architecture.tower("actor", self.actions.size + dueling)
 
     def q_values(self, features: Tree) -> Tensor:
@@ -189,8 +200,14 @@ class GreedyPolicy(Policy):
         value, advantages = output[:, :1], output[:, 1:]
         return value + advantages - advantages.mean(1, keepdim=True)
 
+    def best(self, q_values: Tensor, action_mask: Tensor | None = None) -> Tensor:
+        """The index of each row's highest value, among the actions that `action_mask` allows."""
+        if action_mask is not None:
+            q_values = q_values.masked_fill(~self.actions.allowed(action_mask), -torch.inf)
+        return q_values.argmax(1)
+
     def _step(self, features: Tree, state: Tensor | None, mask: Tensor | None) -> tuple[Fixed, None]:
-        return Fixed(self.actions(self.q_values(features), mask).mode()), None
+        return Fixed(self.best(self.q_values(features), mask)), None
 
 
 class Critics(nn.Module):
@@ -199,7 +216,7 @@ class Critics(nn.Module):
     def __init__(self, architecture: Architecture, policy: Policy, count: int) -> None:
         super().__init__()
         size = policy.actions.size
-        action_inputs, outputs = (size, 1) if isinstance(policy.actions, BoxActions) else (0, size)
+        action_inputs, outputs = (size, 1) if policy.actions.box_size else (0, size)
         self.encoder = policy.encoder
         self.towers = nn.ModuleList(
             architecture.tower("critic", outputs, action_inputs=action_inputs) for _ in range(count)
