@@ -16,10 +16,12 @@ from rl.algos.changes import changed_settings, follow_new_config, state_to_drop,
 from rl.algos.checks import check_config, check_networks, library_setting, require_same_spaces
 from rl.algos.compiled import fit_compiler_to_data, make_compiler
 from rl.algos.config import AgentConfig as AgentConfig
+from rl.algos.demos import DemosLike, attach_demos
 from rl.algos.optimizers import check_optimizer_settings, make_adam, optimizers_of, warn_of_no_gradients
 from rl.algos.randomness import GlobalRandomState
 from rl.algos.state import as_constructed, load_state, state_of
 from rl.algos.subclassing import wrap_methods
+from rl.algos.warm_start import advance_warm_start
 from rl.common.limits import networks_within_memory, require_sizes
 from rl.common.machine import Device, resolve_device
 from rl.common.processor import has_bfloat16
@@ -28,6 +30,7 @@ from rl.common.spaces import Space, action_kinds, space_tree
 from rl.common.validation import require
 from rl.compiling.numbers import Number, changing, this_thread
 from rl.compiling.program import afterwards, outside_the_graph
+from rl.data.demos.buffer import DemoBuffer
 from rl.data.episodes import Episode
 from rl.data.manager import DataManager
 from rl.data.replay import ReplayBufferDataManager
@@ -50,7 +53,8 @@ class Agent(Generic[ConfigT, PolicyT]):
     """Call `collect()` and `update()` in turn.
 
     `seed` fixes everything; None draws one. `networks` brings your own encoder or heads. `distributed` makes
-    this agent one rank of torch.distributed's process group.
+    this agent one rank of torch.distributed's process group. `demos` are demonstrations to learn from: a dataset's
+    folder, a local Minari id, or a list of episodes.
 
     Every attribute that is data or has a `state_dict` is saved and resumed. Any other gets a warning at the first
     save, unless its class lists it in `unsaved_attributes`.
@@ -62,7 +66,7 @@ class Agent(Generic[ConfigT, PolicyT]):
     """The kinds of action that it takes, alone or as the parts of any Dict or Tuple."""
     saved_attributes: ClassVar[tuple[str, ...]] = (
         *("policy", "data", "generator", "seed", "set_env_count", "schedule_start"),
-        *("_data_seed", "_random_state", "_compiler"),
+        *("_data_seed", "_random_state", "_compiler", "_demos", "_warm_start"),
     )
     """What this class saves, beside what its parents do. It is an error if one of these can't be saved."""
     unsaved_attributes: ClassVar[tuple[str, ...]] = (
@@ -70,10 +74,14 @@ class Agent(Generic[ConfigT, PolicyT]):
         *("_records", "_is_collecting", "_built", "_warned_unsaved", "_changed_settings"),
     )
     """What this class doesn't save, beside what its parents don't."""
+    learns_from_demos: ClassVar[bool] = False
+    """Whether the constructor takes `demos`."""
     set_env_count = 0
     """How many times `set_env` has been called."""
     schedule_start = 0
     """The value of `steps` from which schedules count."""
+    _demos: DemoBuffer | None = None
+    _warm_start: dict[str, Any] | None = None
     _colored_noise: ColoredNoise | None = None
 
     def __init_subclass__(cls, **options: Any) -> None:
@@ -89,6 +97,7 @@ class Agent(Generic[ConfigT, PolicyT]):
         device: Device = "cpu",
         networks: Networks | None = None,
         distributed: bool = False,
+        demos: DemosLike | None = None,
     ) -> None:
         config = config or self.config_class()  # type: ignore[assignment]
         check_config(type(self).__name__, self.config_class, config)
@@ -132,6 +141,7 @@ class Agent(Generic[ConfigT, PolicyT]):
                     self.peers.share_weights(parameters_of(part))
             check_networks(self, architecture, optimizers_of(self))
             check_optimizer_settings(self)
+            attach_demos(self, demos)
             self.data = self.make_data(self._data_seed)
             fit_compiler_to_data(self)
         except BaseException:
@@ -227,6 +237,8 @@ class Agent(Generic[ConfigT, PolicyT]):
         """The metrics of an update: the means of what was recorded, `extra` and `lr`."""
         if self._compiler is not None:
             self._compiler.warn_if_unused()
+        if self._warm_start is not None:
+            advance_warm_start(self, self._warm_start)
         records, self._records = self._records, defaultdict(list)
         metrics = {name: _mean(values) for name, values in records.items()}
         for name, value in metrics.items():

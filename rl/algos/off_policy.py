@@ -10,8 +10,9 @@ from gymnasium import spaces
 from torch import Tensor
 
 from rl.algos.agent import Agent, AgentConfig, PolicyT
-from rl.algos.checks import only_with
-from rl.common.settings import Count, Fraction, Natural, NonNegative, Positive, PositiveFraction, Schedule
+from rl.algos.checks import library_setting, only_with
+from rl.algos.demos import sample_replay
+from rl.common.settings import Count, Decay, Fraction, Natural, NonNegative, Positive, PositiveFraction, Schedule
 from rl.common.spaces import Space, space_tree
 from rl.common.tree import Batch, Tree, leaves
 from rl.common.validation import accepts, require
@@ -56,6 +57,10 @@ class OffPolicyConfig(AgentConfig):
     """Replay transitions with a goal that was reached: later, at the end, or anywhere in their episode."""
     hindsight_share: Fraction = 0.8
     """The share of each batch that gets such a goal."""
+    demo_share: Decay = 0.5
+    """With demos, the share of each batch that comes from them."""
+    reward_scale: Positive = 1.0
+    """What rewards are multiplied by for learning. Logs and evaluation keep the raw return."""
     noise_color: NonNegative = 0.0
     """Explore with noise that is smooth in time, whose power falls as 1 / frequency to this power: 1 is pink, 2 red."""
 
@@ -72,6 +77,7 @@ class OffPolicyAgent(Agent[ConfigT, PolicyT]):
     """Has a replay buffer in `data`. A subclass is laid out like `SAC`: it explores, and learns from `batches`."""
 
     saved_attributes: ClassVar[tuple[str, ...]] = ("updates", "_learned_until")
+    learns_from_demos = True
     data: ReplayBufferDataManager
     updates = 0
     """How many gradient steps have been taken."""
@@ -180,16 +186,18 @@ class OffPolicyAgent(Agent[ConfigT, PolicyT]):
         `discount` is the factor on the value of `next_obs`: 0 where the episode terminated. With masks, batches have
         `action_mask` and `next_action_mask`.
         """
-        config, policy = self.config, self.policy
+        policy, reward_scale = self.policy, library_setting(self, "reward_scale")
         if policy.normalizer.enabled:
             for obs in self.data.new_observations(reader="agent"):
                 policy.normalizer.update(obs, self.peers)
         if self.data.collector.mask is not None:
             self._note_masks()
         for _ in range(self._gradient_steps_due()):
-            batch = self.data.sample(config.batch_size, priority_beta=self.current(config.priority_beta))
+            batch = sample_replay(self)
             batch["obs"], batch["next_obs"] = (policy.normalizer(batch["obs"]), policy.normalizer(batch["next_obs"]))
             batch["action"] = policy.actions.from_env(batch["action"])
+            if reward_scale != 1:
+                batch["reward"] = reward_scale * batch["reward"]
             if "discount" not in batch:
                 batch["discount"] = self.data.gamma * (1 - batch["terminated"])
             self.updates += 1
@@ -210,7 +218,7 @@ class OffPolicyAgent(Agent[ConfigT, PolicyT]):
     def prioritize(self, batch: Batch, errors: Tensor) -> None:
         """Under prioritised replay, set the batch's priorities from TD errors of shape (critics, batch)."""
         if "index" in batch:
-            self._set_priorities(batch["index"], errors.detach().abs().mean(0))
+            self._set_priorities(batch["index"], errors.detach().abs().mean(0)[: len(batch["index"])])  # demos have none
 
     @afterwards
     def _set_priorities(self, index: Tensor, errors: Tensor) -> None:

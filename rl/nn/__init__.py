@@ -5,7 +5,7 @@ from rl.nn.actor_critic import ActorCritic, Evaluation
 from rl.nn.architecture import Architecture, Networks
 from rl.nn.distributions import Categorical, Gaussian, Hybrid, SquashedGaussian
 from rl.nn.encoders import ImageEncoder, make_encoder
-from rl.nn.layers import mlp
+from rl.nn.layers import evaluation_mode, mlp
 from rl.nn.noise import ActionNoise
 from rl.nn.normalizers import ObservationNorm, RunningNorm
 from rl.nn.optimizer import Adam
@@ -45,6 +45,7 @@ __all__ = [
     "SquashedGaussianPolicy",
     "Target",
     "detach",
+    "evaluation_mode",
     "make_encoder",
     "mlp",
 ]

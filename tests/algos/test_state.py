@@ -249,7 +249,7 @@ OTHER_VALUES = {
     **{"target_noise_clip": 0.01, "temperature": 0.01, "target_entropy": 9.0, "target_entropy_share": 1.0},
     **{"epsilon": 0.0, "target_period": 1, "memory_size": 3, "sequence_length": 2, "priority_beta": 0.0},
     **{"noise_theta": 0.9, "episodes_per_update": 2, "hindsight": "final", "hindsight_share": 0.1},
-    **{"noise_color": 2.0, "code_grids": True},
+    **{"noise_color": 2.0, "code_grids": True, "reward_scale": 9.0, "demo_share": 0.1},
 }
 # What a setting needs beside it to matter, and those that don't change what is learned in this environment.
 NEEDS = {
