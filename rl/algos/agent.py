@@ -66,7 +66,7 @@ class Agent(Generic[ConfigT, PolicyT]):
     """The kinds of action that it takes, alone or as the parts of any Dict or Tuple."""
     saved_attributes: ClassVar[tuple[str, ...]] = (
         *("policy", "data", "generator", "seed", "set_env_count", "schedule_start"),
-        *("_data_seed", "_random_state", "_compiler", "_demos", "_warm_start"),
+        *("_data_seed", "_random_state", "_compiler"),
     )
     """What this class saves, beside what its parents do. It is an error if one of these can't be saved."""
     unsaved_attributes: ClassVar[tuple[str, ...]] = (

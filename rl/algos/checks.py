@@ -82,7 +82,8 @@ def check_networks(agent: "AnyAgent", architecture: Architecture, optimizers: li
     has_cnn = has_image_encoder(policy.observation_space, config, custom)
     only_with(config, has_heads, "a built-in actor or critic", "hidden", "activation")
     only_with(config, has_heads or has_cnn, "a built-in network", "layer_norm")
-    only_with(config, has_cnn, "the built-in image encoder", "image_features")
+    replaced = ", which code_grids replaces" if config.code_grids else ""
+    only_with(config, has_cnn, f"the built-in image encoder{replaced}", "image_features")
     only_with(config, policy.normalizer.enabled, "Box observations other than images", "norm_obs")
     only_with(config, "critic" in architecture.roles, "an algorithm with a critic", "critic_only")
 
