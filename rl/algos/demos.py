@@ -38,7 +38,7 @@ def attach_demos(agent: "AnyAgent", demos: DemosLike | None) -> None:
         "or clone them with bc and start from that with --init",
     )
     require(agent.policy.state_shape is None, "demos are sampled step by step, so a policy with memory can't use them")
-    agent._demos = buffer = DemoBuffer(demos, agent.env, [agent.seed, agent.peers.rank, 2])
+    agent._attached_demos = buffer = DemoBuffer(demos, agent.env, [agent.seed, agent.peers.rank, 2])
     if not config.use_action_masks:
         buffer.masks = None
     for start in range(0, len(buffer), STATISTICS_BATCH) if agent.policy.normalizer.enabled else ():
@@ -47,7 +47,7 @@ def attach_demos(agent: "AnyAgent", demos: DemosLike | None) -> None:
 
 
 def demos_of(agent: "AnyAgent") -> DemoBuffer | None:
-    return agent._demos
+    return agent._attached_demos
 
 
 def sample_replay(agent: "OffPolicyAgent[Any, Any]") -> Batch:
@@ -55,7 +55,7 @@ def sample_replay(agent: "OffPolicyAgent[Any, Any]") -> Batch:
 
     Only its own have priorities, so `index` is the shorter for it.
     """
-    config, demos = agent.config, agent._demos
+    config, demos = agent.config, agent._attached_demos
     count = 0 if demos is None else min(round(config.demo_share * config.batch_size), config.batch_size - 1)
     own = agent.data.sample(config.batch_size - count, priority_beta=agent.current(config.priority_beta))
     if demos is None or not count:
@@ -74,11 +74,11 @@ def sample_replay(agent: "OffPolicyAgent[Any, Any]") -> Batch:
 
 
 def with_demo_rows(agent: "OnPolicyAgent[Any]", batch: Batch) -> Batch:
-    """A minibatch, with a sample of demonstrations under "demo" for as long as `cloning_coef` is above 0."""
-    demos = agent._demos
+    """A minibatch, with a sample of demonstrations under "cloning_batch" for as long as `cloning_coef` is above 0."""
+    demos = agent._attached_demos
     if demos is None or not agent.current(agent.config.cloning_coef):
         return batch
-    return batch | {"demo": to_tensors(demos.choices(demos.draw(agent.config.batch_size)), agent.device)}
+    return batch | {"cloning_batch": to_tensors(demos.choices(demos.draw(agent.config.batch_size)), agent.device)}
 
 
 def demo_log_prob(policy: Policy, batch: Batch) -> Tensor:

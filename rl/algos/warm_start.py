@@ -23,7 +23,7 @@ def begin_warm_start(agent: "AnyAgent", origin: str | None, steps: int) -> None:
     held = {name: tensor for name, tensor in _actor_weights(agent).items() if steps and tensor.requires_grad}
     for tensor in held.values():
         tensor.requires_grad_(False)
-    agent._warm_start = {
+    agent._warm_start_state = {
         "origin": origin,
         "steps": steps,
         "since": agent.steps + waiting,  # the step at which this phase began
@@ -34,7 +34,7 @@ def begin_warm_start(agent: "AnyAgent", origin: str | None, steps: int) -> None:
 
 
 def describe_warm_start(agent: "AnyAgent") -> dict[str, Any] | None:
-    state = agent._warm_start
+    state = agent._warm_start_state
     return state and {"run": state["origin"], "critic_warm_up": state["steps"]}
 
 

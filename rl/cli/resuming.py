@@ -4,10 +4,11 @@ import argparse
 import contextlib
 import sys
 import warnings
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
+from rl.algos.agent import AnyAgent
 from rl.algos.compiled import has_compilable_step
 from rl.cli import arguments, running
 from rl.common.limits import require_sizes
@@ -46,9 +47,22 @@ def resume(args: argparse.Namespace) -> int:
     require_sizes(vars(args))
     if seeds := sorted(path.parent for path in folder.glob(f"seed*/{RUN_FILE}")):
         return _resume_seeds(seeds, args)
-    run, distributed = read_run(folder), launch.is_under_torchrun()
+    run = read_run(folder)
     steps = args.steps or run["steps"]
     require(steps, f"{folder} was trained in a loop of your own: give the new total with --steps")
+    with restored(args) as (agent, threads):
+        if not has_work_left(folder, agent, steps):  # no mistake: a script may resume a run that has finished
+            warnings.filterwarnings("ignore", "the agent has already taken")
+            message = f"{folder} has already taken {agent.steps:,} steps: give a larger total with --steps"
+            print(message, file=sys.stderr)
+        return running.run_agent(agent, steps, folder, run["train"], threads, args.results)
+
+
+@contextlib.contextmanager
+def restored(args: argparse.Namespace) -> Iterator[tuple[AnyAgent, int]]:
+    """The run's agent as it was last saved, with the command's changes, and its threads."""
+    folder: Path = args.dir
+    run, distributed = read_run(folder), launch.is_under_torchrun()
     # Locked already, so as to find out before a second copy of a live game starts.
     with contextlib.nullcontext() if distributed else locked(folder):
         checkpoint, told = _read(folder, args, only=None)
@@ -80,11 +94,7 @@ def resume(args: argparse.Namespace) -> int:
                     stacklevel=1,
                 )
             read_run(folder)  # it may have been moved meanwhile
-            if not has_work_left(folder, agent, steps):  # no mistake: a script may resume a run that has finished
-                warnings.filterwarnings("ignore", "the agent has already taken")
-                message = f"{folder} has already taken {agent.steps:,} steps: give a larger total with --steps"
-                print(message, file=sys.stderr)
-            return running.run_agent(agent, steps, folder, run["train"], threads, args.results)
+            yield agent, threads
 
 
 def _resume_seeds(folders: list[Path], args: argparse.Namespace) -> int:
