@@ -1,0 +1,118 @@
+"""ClonEx (Wolczyk et al., 2022): clone the earlier tasks' behaviour, and explore with the best of their heads."""
+
+import contextlib
+import itertools
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from rl.algos import OffPolicyAgent
+from rl.continual.distributions import kl_divergence, outputs_of
+from rl.continual.method import Method, MethodConfig
+from rl.continual.trees import map_leaves, on_device
+from rl.eval import rl_evaluate
+from rl.nn import Architecture, Policy
+from rl.types import Batch, Count, NonNegative, Tree
+
+
+@dataclass(frozen=True, kw_only=True)
+class ClonExConfig(MethodConfig):
+    penalty_coef: NonNegative = 100.0
+    """The weight of the cloning loss, lambda."""
+    memory_states: Count = 10_000
+    """How many states of each task are kept, with the policy's outputs for them."""
+    memory_batch_size: Count = 64
+    """How many of them each gradient step clones."""
+
+
+class Memory:
+    """Each task's batches of states and outputs, as arrays. They may be gigabytes, so loading makes no copy."""
+
+    def __init__(self) -> None:
+        self.tasks: list[list[Batch]] = []
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"tasks": self.tasks}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self.tasks = [list(batches) for batches in state["tasks"]]
+
+
+class _Endless(Exception):
+    """An episode has lasted longer than the whole task will."""
+
+
+class ClonEx(Method):
+    """Each gradient step also clones one batch of one earlier task, and the tasks take turns."""
+
+    method_config = ClonExConfig
+    needs_distribution = True
+    unsaved_attributes = ("_explorer_policy",)
+
+    def build(self, architecture: Architecture) -> None:
+        super().build(architecture)
+        self.memory, self.cloned_batches = Memory(), 0
+        self.explorer: int | None = None
+        """The earlier task whose head plays this one's warm-up."""
+        self._explorer_policy: Policy | None = None
+
+    @property
+    def states_needed(self) -> int:
+        return int(self.config.memory_states)
+
+    def end_task(self) -> None:
+        super().end_task()
+        size, batches = min(self.config.memory_batch_size, self.config.memory_states), []
+        with torch.no_grad():
+            for states in self.sample_states(self.config.memory_states // size, size):
+                batch = {"states": states, "outputs": outputs_of(self.distribution(states))}
+                batches.append(map_leaves(lambda leaf: leaf.numpy(force=True).copy(), batch))
+        self.memory.tasks.append(batches)
+
+    def batches(self) -> Iterator[Batch]:
+        for batch in super().batches():
+            if self.memory.tasks:
+                turn, task = divmod(self.cloned_batches, len(self.memory.tasks))
+                stored = self.memory.tasks[task]
+                batch["memory"] = {**on_device(stored[turn % len(stored)], self.device), "head": self.heads[task]}
+                self.cloned_batches += 1
+            yield batch
+
+    def penalty(self, batch: Batch) -> Tensor | None:
+        """lambda E_s KL(pi_then(s), pi(s)), with the head of the states' own task"""
+        if (memory := batch.get("memory")) is None:
+            return None
+        now = outputs_of(self.distribution(memory["states"], memory["head"]))
+        loss: Tensor = self.config.penalty_coef * kl_divergence(memory["outputs"], now).mean()
+        return loss
+
+    def begin_task(self, env: Any, steps: int) -> None:
+        super().begin_task(env, steps)
+        self.explorer = self._explorer_policy = None
+        if self.task > 0 and isinstance(self, OffPolicyAgent) and self.data.random_steps_left:
+            self.explorer = self.task - 1
+            with contextlib.suppress(_Endless):
+                if self.task > 1:
+                    self.explorer = max(range(self.task), key=self._return_of)
+
+    def act(self, obs: Tree, state: Tensor | None = None, action_mask: Tensor | None = None) -> Batch:
+        if self.explorer is not None and self.data.random_steps_left:
+            policy = self._explorer_policy = self._explorer_policy or self.policy_of(self.explorer)
+            return {"action": policy(obs, action_mask=action_mask, deterministic=False, generator=self.generator).action}
+        return super().act(obs, action_mask=action_mask, **({} if state is None else {"state": state}))
+
+    def _return_of(self, task: int) -> float:
+        """Of one episode of the new task, played by an earlier one's head."""
+        policy, steps = self.policy_of(task), itertools.count(self.task_start)
+
+        def stop_if_endless(*_: Any) -> None:
+            if next(steps) > self.task_end:
+                raise _Endless
+
+        policy.register_forward_pre_hook(stop_if_endless)
+        result = rl_evaluate(self.env, policy, 1, seed=self.seed + self.steps, deterministic=False)
+        assert result is not None
+        return float(result["mean_reward"])
