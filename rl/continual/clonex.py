@@ -98,10 +98,12 @@ class ClonEx(Method):
                 if self.task > 1:
                     self.explorer = max(range(self.task), key=self._return_of)
 
-    def act(self, obs: Tree, state: Tensor | None = None, action_mask: Tensor | None = None) -> Batch:
+    def act(self, obs: Tree, state: Tensor | None = None, action_mask: Tensor | None = None) -> Batch:  # type: ignore[override]
         if self.explorer is not None and self.data.random_steps_left:
             policy = self._explorer_policy = self._explorer_policy or self.policy_of(self.explorer)
-            return {"action": policy(obs, action_mask=action_mask, deterministic=False, generator=self.generator).action}
+            return {
+                "action": policy(obs, action_mask=action_mask, deterministic=False, generator=self.generator).action
+            }
         return super().act(obs, action_mask=action_mask, **({} if state is None else {"state": state}))
 
     def _return_of(self, task: int) -> float:

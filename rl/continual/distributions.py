@@ -46,7 +46,7 @@ def outputs_of(distribution: Any) -> Outputs:
         return ({"logits": distribution.logits},)
     if isinstance(distribution, Gaussian | SquashedGaussian):
         return ({"mean": distribution.mean, "log_std": distribution.log_std.expand_as(distribution.mean)},)
-    return tuple(outputs for part in distribution.parts for outputs in outputs_of(part))
+    return outputs_of(distribution.choices) + outputs_of(distribution.values)
 
 
 def kl_divergence(old: Outputs, new: Outputs) -> Tensor:

@@ -5,7 +5,7 @@ import dataclasses
 import functools
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, ClassVar, Self
+from typing import TYPE_CHECKING, Any, ClassVar, cast
 
 import numpy as np
 import torch
@@ -66,9 +66,10 @@ class Method(_Algorithm):
     unsaved_attributes: ClassVar[tuple[str, ...]] = ("_latest_batch",)
 
     @classmethod
-    def on(cls, algo: type[Agent[Any, Any]]) -> type[Self]:
+    def on(cls, algo: type[Agent[Any, Any]]) -> "type[Method]":
         """The class of agents that learn by `algo` with this method. Its `config_class` has the settings of both."""
-        return _combined(cls, algo)
+        combined: type[Method] = _combined(cast(Any, cls), cast(Any, algo))
+        return combined
 
     def __init__(self, env: Any, config: Any = None, **options: Any) -> None:
         """As the algorithm's. `config` may be the algorithm's own, and the method's settings may be keywords."""
@@ -249,7 +250,7 @@ class Method(_Algorithm):
         }
         with torch.no_grad():
             for part, tensors in self._resettable().items():
-                for tensor, first in () if is_kept[part] else zip(tensors, self._first_values[part], strict=True):
+                for tensor, first in () if is_kept[part] else zip(tensors, self._first_values[part], strict=False):
                     tensor.copy_(first)
         for target in parts.parts_of(self, Target):
             target.update(1.0)
