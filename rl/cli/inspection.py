@@ -29,10 +29,10 @@ DIR_HELP = "a run's folder (its latest checkpoint), or a checkpoint such as DIR/
 
 
 def add_commands(commands: Any) -> None:
-    parser = _add_playing(commands, "eval", "play episodes and print their returns", evaluate, episodes=20)
+    parser = add_playing(commands, "eval", "play episodes and print their returns", evaluate, episodes=20)
     parser.add_argument("--json", action="store_true", help="print every episode, as JSON")
 
-    parser = _add_playing(commands, "record", "record episodes to a video", record, episodes=1)
+    parser = add_playing(commands, "record", "record episodes to a video", record, episodes=1)
     parser.add_argument("file", type=Path, metavar="FILE", help=".mp4, .gif, .mkv, .mov or .avi")
     parser.add_argument("--fps", type=float, help="(default: the environment's)")
 
@@ -60,12 +60,12 @@ def add_commands(commands: Any) -> None:
     parser.add_argument("--seed", type=arguments.whole_number, default=0, help="(default: 0)")
     parser.add_argument("--config", type=Path, metavar="FILE.toml", help="apply the file's [env] table")
     arguments.add_env_args(parser)
-    _add_preprocessing(parser)
+    add_preprocessing(parser)
     parser.set_defaults(run=check)
 
 
 def evaluate(args: argparse.Namespace) -> None:
-    with _stored(args) as (env, policy):
+    with stored_policy(args) as (env, policy):
         save_info = not args.json and bool(env.metadata.get("info_keys"))
         result = rl_evaluate(
             env, policy, args.episodes, save_info=save_info, seed=args.seed, deterministic=args.deterministic
@@ -75,7 +75,7 @@ def evaluate(args: argparse.Namespace) -> None:
 
 
 def record(args: argparse.Namespace) -> None:
-    with _stored(args) as (env, policy):
+    with stored_policy(args) as (env, policy):
         fps = env.metadata.get("render_fps") or 30 if args.fps is None else args.fps
         result = rl_record(
             env, policy, args.episodes, args.file, fps=fps, seed=args.seed, deterministic=args.deterministic
@@ -97,10 +97,7 @@ def plot(args: argparse.Namespace) -> None:
 
 def check(args: argparse.Namespace) -> int:
     """The status is 1 if there is an error among the findings."""
-    flags = {name: value for name, value in vars(args).items() if name in arguments.WRAPPER_SETTINGS}
-    flags = {name: " ".join(value) if isinstance(value, list) else value for name, value in flags.items()}
-    recipe = arguments.recipe_of(args, read_config(args.config, None).env | flags)
-    findings = check_env(recipe, steps=args.steps, buffer_size=args.buffer_size, seed=args.seed)
+    findings = check_env(preprocessed_env(args), steps=args.steps, buffer_size=args.buffer_size, seed=args.seed)
     for finding in findings:
         print(f"{finding.level}: {finding.message}", file=args.results)
     levels = {finding.level for finding in findings}
@@ -109,7 +106,7 @@ def check(args: argparse.Namespace) -> int:
     return int("error" in levels)
 
 
-def _add_playing(commands: Any, name: str, text: str, run: Callable[..., None], episodes: int) -> Any:
+def add_playing(commands: Any, name: str, text: str, run: Callable[..., None], episodes: int) -> Any:
     parser = commands.add_parser(name, help=text)
     parser.add_argument("dir", type=Path, metavar="DIR", help=DIR_HELP)
     parser.add_argument("--episodes", type=arguments.count, default=episodes, help=f"(default: {episodes})")
@@ -127,7 +124,7 @@ def _add_playing(commands: Any, name: str, text: str, run: Callable[..., None], 
     return parser
 
 
-def _add_preprocessing(parser: arguments.Parser) -> None:
+def add_preprocessing(parser: arguments.Parser) -> None:
     group, docs = parser.add_argument_group("preprocessing, as for rl train"), field_docs(EnvRecipe)
     for name, field in arguments.WRAPPER_SETTINGS.items():
         types = [get_origin(option) or option for option in get_args(field.type) or [field.type]]
@@ -136,8 +133,15 @@ def _add_preprocessing(parser: arguments.Parser) -> None:
         group.add_argument(arguments.flag(name), default=argparse.SUPPRESS, help=docs[name], **kind)
 
 
+def preprocessed_env(args: argparse.Namespace) -> EnvRecipe:
+    """ENV with the flags of `add_preprocessing`, over any --config file's."""
+    flags = {name: value for name, value in vars(args).items() if name in arguments.WRAPPER_SETTINGS}
+    flags = {name: " ".join(value) if isinstance(value, list) else value for name, value in flags.items()}
+    return arguments.recipe_of(args, read_config(args.config, None).env | flags)
+
+
 @contextlib.contextmanager
-def _stored(args: argparse.Namespace) -> Iterator[tuple[VecEnv, Policy]]:
+def stored_policy(args: argparse.Namespace) -> Iterator[tuple[VecEnv, Policy]]:
     require(args.dir.exists(), f"{args.dir} doesn't exist: give {DIR_HELP}")
     require_sizes(vars(args))
     tune_process(1)
