@@ -80,8 +80,8 @@ class Agent(Generic[ConfigT, PolicyT]):
     """How many times `set_env` has been called."""
     schedule_start = 0
     """The value of `steps` from which schedules count."""
-    _demos: DemoBuffer | None = None
-    _warm_start: dict[str, Any] | None = None
+    _attached_demos: DemoBuffer | None = None
+    _warm_start_state: dict[str, Any] | None = None
     _colored_noise: ColoredNoise | None = None
 
     def __init_subclass__(cls, **options: Any) -> None:
@@ -237,8 +237,8 @@ class Agent(Generic[ConfigT, PolicyT]):
         """The metrics of an update: the means of what was recorded, `extra` and `lr`."""
         if self._compiler is not None:
             self._compiler.warn_if_unused()
-        if self._warm_start is not None:
-            advance_warm_start(self, self._warm_start)
+        if self._warm_start_state is not None:
+            advance_warm_start(self, self._warm_start_state)
         records, self._records = self._records, defaultdict(list)
         metrics = {name: _mean(values) for name, values in records.items()}
         for name, value in metrics.items():
