@@ -168,6 +168,101 @@ class SB3Style:
         pass
 
 
+class Shifts:
+    """A PettingZoo parallel environment, where `shifts` has each agent's (first step, steps, how it ends).
+
+    An agent observes its number and its steps so far, and its reward is its number, from 1.
+    """
+
+    metadata = {"render_modes": ["rgb_array"]}
+
+    def __init__(self, shifts=None, render_mode=None):
+        self.shifts = shifts or {
+            "late": [(2, 3, "truncated")],
+            "early": [(0, 2, "terminated")],
+            "twice": [(0, 1, "truncated"), (3, 1, "terminated")],
+            "never": [],
+        }
+        self.possible_agents, self.render_mode, self.closes = list(self.shifts), render_mode, 0
+
+    def observation_space(self, agent):
+        return spaces.Box(0, 99, (2,))
+
+    def action_space(self, agent):
+        return spaces.Discrete(3)
+
+    def observe(self, agent):
+        return np.array([self.possible_agents.index(agent) + 1, self.ages[agent]], np.float32)
+
+    def arrivals(self):
+        for agent, shifts in self.shifts.items():
+            for first, length, ending in shifts:
+                if first == self.time:
+                    self.agents.append(agent)
+                    self.ages[agent], self.ends[agent] = 0, (length, ending)
+                    yield agent
+
+    def reset(self, seed=None, options=None):
+        self.time, self.agents, self.ages, self.ends = 0, [], {}, {}
+        return {agent: self.observe(agent) for agent in self.arrivals()}, {}
+
+    def step(self, actions):
+        assert sorted(actions) == sorted(self.agents)
+        self.time += 1
+        for agent in actions:
+            self.ages[agent] += 1
+        ended = {agent: self.ends[agent][1] for agent in actions if self.ages[agent] == self.ends[agent][0]}
+        self.agents = [agent for agent in self.agents if agent not in ended]
+        present = [*actions, *self.arrivals()]
+        return (
+            {agent: self.observe(agent) for agent in present},
+            {agent: (self.possible_agents.index(agent) + 1) * (agent in actions) for agent in present},
+            {agent: ended.get(agent) == "terminated" for agent in present},
+            {agent: ended.get(agent) == "truncated" for agent in present},
+            {agent: {"time": self.time} for agent in present},
+        )
+
+    def render(self):
+        return np.full((16, 16, 3), 40 * self.time, np.uint8)
+
+    def close(self):
+        self.closes += 1
+
+
+class Echoes:
+    """Three agents must each repeat a cue of their own, and a wrong one is out. The third joins after two steps.
+
+    Perfect play earns 6, 6 and 4. The mask in the observation rules out one wrong action.
+    """
+
+    metadata, possible_agents = {}, ["a", "b", "c"]
+
+    def observation_space(self, agent):
+        return spaces.Dict(cue=spaces.Discrete(3), action_mask=spaces.MultiBinary(3))
+
+    def action_space(self, agent):
+        return spaces.Discrete(3)
+
+    def observe(self, agents):
+        self.cues = {agent: int(self.rng.integers(3)) for agent in agents}
+        masks = {agent: (np.arange(3) != (cue + 1) % 3).astype(np.int8) for agent, cue in self.cues.items()}
+        return {agent: {"cue": cue, "action_mask": masks[agent]} for agent, cue in self.cues.items()}
+
+    def reset(self, seed=None, options=None):
+        self.rng = np.random.default_rng(seed)
+        self.time, self.agents = 0, ["a", "b"]
+        return self.observe(self.agents), {}
+
+    def step(self, actions):
+        assert all(action != (self.cues[agent] + 1) % 3 for agent, action in actions.items())
+        self.time += 1
+        rewards = {agent: float(action == self.cues[agent]) for agent, action in actions.items()}
+        joining = ["c"] * (self.time == 2)
+        self.agents = [agent for agent in actions if rewards[agent] and self.time < 6] + joining
+        terminated = {agent: not reward for agent, reward in rewards.items()}
+        return self.observe([*actions, *joining]), rewards, terminated, dict.fromkeys(actions, self.time == 6), {}
+
+
 def zero_actor(obs):
     while not isinstance(obs, torch.Tensor):
         obs = next(iter(obs.values() if isinstance(obs, dict) else obs))

@@ -18,7 +18,14 @@ from rl.nn.optimizer import parameters_of
 if TYPE_CHECKING:
     from rl.algos.agent import AnyAgent
 
-NEWER_SETTINGS = {"betas": (0.9, 0.999), "weight_decay": 0.0, "critic_lr": None, "compile": False, "noise_color": 0.0, "reward_scale": 1.0}
+NEWER_SETTINGS = {
+    "betas": (0.9, 0.999),
+    "weight_decay": 0.0,
+    "critic_lr": None,
+    "compile": False,
+    "noise_color": 0.0,
+    "reward_scale": 1.0,
+}
 
 
 def only_with(config: Settings, is_met: object, condition: str, *settings: str) -> None:

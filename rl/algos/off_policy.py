@@ -218,7 +218,9 @@ class OffPolicyAgent(Agent[ConfigT, PolicyT]):
     def prioritize(self, batch: Batch, errors: Tensor) -> None:
         """Under prioritised replay, set the batch's priorities from TD errors of shape (critics, batch)."""
         if "index" in batch:
-            self._set_priorities(batch["index"], errors.detach().abs().mean(0)[: len(batch["index"])])  # demos have none
+            self._set_priorities(
+                batch["index"], errors.detach().abs().mean(0)[: len(batch["index"])]
+            )  # demos have none
 
     @afterwards
     def _set_priorities(self, index: Tensor, errors: Tensor) -> None:

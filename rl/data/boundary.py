@@ -6,15 +6,18 @@ from typing import Any
 import numpy as np
 from gymnasium import spaces
 
-from rl.common.spaces import Space, action_bounds, choice_counts, require_action_space, space_tree
-from rl.common.tree import Array, Batch, Tree, leaves
+from rl.common.spaces import Space, action_bounds, choice_counts, flat_mask, require_action_space, space_tree
+from rl.common.tree import Array, Batch, Tree, leaves, named_leaves, tree_map
+from rl.envs.actions import observed_mask, split_actions
 from rl.errors import DivergenceError, UsageError
+from rl.nn.masks import observations_hold_masks
 
 LARGEST_REWARD = 3e38  # float32's range
 NAN_ACTION = "an action is NaN or infinite: lower lr, or scale the observations and rewards"
 NAN_OBS = "with a NaN or an infinity: observations must be finite"
 NO_LEGAL_ACTION = "an action mask with no legal action: end the episode there, or allow a pass"
 LATE_MASK = "its first action mask: give one from the first reset() on"
+NO_MASK_MEANT = '; if obs["action_mask"] is not meant as a mask, set use_action_masks to false'
 
 
 class BadOutput(Exception):
@@ -26,25 +29,23 @@ class Boundary:
         require_action_space(action_space)
         self._structure = space_tree(observation_space)
         self._action_space = action_space
-        self._action_shape = (num_envs, *(action_space.shape or ()))
-        self._low, self._high = action_bounds(action_space)
         self.is_discrete = isinstance(action_space, spaces.Discrete)
-        self._first_choice, self._last_choice = self._low.min().item(), self._high.max().item()
-        self.choices = None if isinstance(action_space, spaces.Box) else choice_counts(action_space)
+        self.choices = counts if len(counts := choice_counts(action_space)) else None
+        self.observes_masks = observations_hold_masks(observation_space, action_space)
+        is_nested = isinstance(action_space, spaces.Dict | spaces.Tuple)
+        self.actions = (NestedActionLimits if is_nested else ActionLimits)(action_space, num_envs)
 
     def write_obs(self, batch: Tree, lane: int, obs: Tree) -> None:
         """Copy one environment's observation into its row of `batch`."""
         _write(self._structure, batch, lane, obs, "an observation")
 
-    def read_mask(self, mask: Any) -> Array:
-        assert self.choices is not None
-        flat = (np.hstack(mask) if isinstance(mask, list | tuple) and mask else np.ravel(mask)).astype(bool)
-        if len(flat) != self.choices.sum():
-            raise BadOutput(
-                f"an action mask of {len(flat)} values, where {self._action_space} needs {self.choices.sum()}"
-            )
+    def read_mask(self, mask: Any, *, is_observed: bool = False) -> Array:
+        try:
+            flat = (observed_mask if is_observed else flat_mask)(self._action_space, mask)
+        except UsageError as error:
+            raise BadOutput(str(error) + NO_MASK_MEANT * is_observed) from None
         if not self.allows_an_action(flat):
-            raise BadOutput(NO_LEGAL_ACTION)
+            raise BadOutput(NO_LEGAL_ACTION + NO_MASK_MEANT * is_observed)
         return flat
 
     def allows_an_action(self, masks: Array) -> bool:
@@ -52,12 +53,22 @@ class Boundary:
         assert self.choices is not None
         return bool(np.logical_or.reduceat(masks, self.choices.cumsum() - self.choices, axis=-1).all())
 
+
+class ActionLimits:
+    """Turns a policy's actions into those that the environments take."""
+
+    def __init__(self, space: Space, num_envs: int) -> None:
+        self._space, self._action_shape = space, (num_envs, *(space.shape or ()))
+        self._low, self._high = action_bounds(space)
+        self._is_discrete = isinstance(space, spaces.Discrete)
+        self._first_choice, self._last_choice = self._low.min().item(), self._high.max().item()
+
     def legal_actions(self, actions: Array) -> Array:
         """The actions clipped to the space and in its type."""
         if actions.shape != self._action_shape:
             require_action_shape(actions.shape, self._action_shape)
             actions = actions.reshape(self._action_shape)
-        dtype = self._action_space.dtype
+        dtype = self._space.dtype
         assert dtype is not None
         if actions.dtype.kind == "f":
             if not is_finite(actions):
@@ -69,7 +80,7 @@ class Boundary:
 
     def lane_actions(self, actions: Array) -> Any:
         """`legal_actions` as single environments take them: ints for a Discrete space, and otherwise arrays."""
-        if not self.is_discrete:
+        if not self._is_discrete:
             legal = self.legal_actions(actions)
             return legal if legal.ndim > 1 else [np.array(action) for action in legal]
         if actions.shape == self._action_shape and actions.dtype.kind == "i":
@@ -77,6 +88,27 @@ class Boundary:
             if self._first_choice <= min(choices) and max(choices) <= self._last_choice:
                 return choices
         return self.legal_actions(actions).tolist()
+
+
+class NestedActionLimits:
+    """The same for a Dict or a Tuple, part by part."""
+
+    def __init__(self, space: Space, num_envs: int) -> None:
+        self._space = space
+        self._parts = tree_map(lambda part: ActionLimits(part, num_envs), space_tree(space))
+
+    def legal_actions(self, actions: Tree) -> Tree:
+        require_action_parts(actions, self._space)
+        return tree_map(ActionLimits.legal_actions, self._parts, actions)
+
+    def lane_actions(self, actions: Tree) -> Any:
+        return split_actions(self._space, self.legal_actions(actions))
+
+
+def require_action_parts(actions: Tree, space: Space) -> None:
+    given, needed = sorted(named_leaves(actions, "action")), sorted(named_leaves(space_tree(space), "action"))
+    if given != needed:
+        raise UsageError(f"the actions have the parts {given}, but the environments take {needed}, as in {space}")
 
 
 def require_action_shape(given: tuple[int, ...], needed: tuple[int, ...]) -> None:
@@ -88,7 +120,7 @@ def read_reward(reward: Any) -> float:
     try:
         value = float(reward.item() if isinstance(reward, np.ndarray) else reward)
     except (TypeError, ValueError):
-        raise BadOutput(f"the reward {reward!r}, which is not one number") from None
+        raise BadOutput(f"the reward {reward!r}, which is not one number: make it one with a wrapper") from None
     if not abs(value) < LARGEST_REWARD:
         raise BadOutput(f"the reward {value}: rewards must be finite")
     return value

@@ -1,11 +1,10 @@
 """Plays environments with an `act_fn`. The data managers and evaluation are all built on it."""
 
 import copy
-import dataclasses
 import itertools
 import warnings
 from collections import defaultdict
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from time import perf_counter
 from typing import Any
@@ -13,11 +12,11 @@ from typing import Any
 import numpy as np
 import torch
 
-from rl.common.spaces import zeros
+from rl.common.spaces import has_mask_part, zeros
 from rl.common.tree import CPU, Array, Batch, Tree, leaves, put, take, to_numpy, to_tensors, tree_map
 from rl.data.acting import ActFn, call_act_fn, needs_state, parameters_of
 from rl.data.boundary import LARGEST_REWARD, LATE_MASK, BadOutput, Boundary, is_finite, read_reward, require_rows
-from rl.data.episodes import MAX_RECORD_BYTES, Episode, EpisodeRecord
+from rl.data.episodes import Episode, EpisodeRecord
 from rl.data.timing import LatenessWatch, Stopwatch
 from rl.envs.vector import Info, Origin, Ownership, VecEnv
 from rl.errors import EnvError
@@ -36,6 +35,7 @@ class Step:
     first: list[int]  # the lanes whose episode began with this step
     terminated: list[int]  # and those whose episode ended with it
     truncated: list[int]
+    next_mask: Array | None = None  # of `next_obs`; it allows everything where an episode ended with no mask
 
     def flags(self, lanes: list[int]) -> Array:
         """True in the rows of `lanes`."""
@@ -61,6 +61,8 @@ class Collector:
         self.obs: Tree = zeros(env.single_observation_space, env.num_envs)
         self.state: Tree = None
         self.mask: Tree = None
+        self.mask_is_observed = False
+        """Whether the masks come from `obs["action_mask"]`, and not from the infos."""
         self.all_lanes = range(env.num_envs)
         self.running = [False] * env.num_envs
         self.records = [EpisodeRecord() for _ in self.running]
@@ -70,6 +72,9 @@ class Collector:
         self._seeds: list[int | None] = [None if seed is None else seed + lane for lane in self.all_lanes]
         self._lateness = LatenessWatch(self.stopwatch) if self.is_live else None
         self._wants_masks = masks and "action_mask" in parameters_of(act_fn) and self.boundary.choices is not None
+        spaces = env.single_observation_space, env.single_action_space
+        if self._wants_masks and has_mask_part(*spaces) and not self.boundary.observes_masks:
+            warnings.warn(f'obs["action_mask"] has the wrong size for {spaces[1]}, so it is not obeyed', stacklevel=1)
         self.needs_state = needs_state(act_fn)
         self._has_stepped = False
         # Most observations are one array, which takes the short way at each step.
@@ -130,6 +135,8 @@ class Collector:
         except BaseException:
             self.release_env()  # some lanes have stepped and some have not, so these episodes can't go on
             raise
+        if self.mask is not None:
+            step.next_mask = self.mask.copy()
         self.steps += len(lanes)
         seconds = self.stopwatch.seconds
         seconds["acting"] += acted - started
@@ -137,6 +144,10 @@ class Collector:
         if self._lateness:
             self._lateness.after_step(max(float(step.infos[lane].get("late", 0)) for lane in lanes))
         return step
+
+    def finished_lanes(self, step: Step) -> Iterable[int]:
+        """The lanes whose environment needs a reset after the latest `step`."""
+        return {*step.terminated, *step.truncated}
 
     def release_env(self) -> None:
         """End the episodes under way as truncated. New ones start with the next step."""
@@ -158,18 +169,13 @@ class Collector:
         return to_tensors(to_numpy(tree), self.device)
 
     def state_dict(self) -> dict[str, Any]:
-        records = [
-            {**dataclasses.asdict(record), "actions": np.array(record.actions, np.uint8)} for record in self.records
-        ]
+        records = [record.state_dict() for record in self.records]
         return {**self._bookkeeping(), "obs": to_numpy(self.obs), "state": copy.deepcopy(self.state), "trails": records}
 
     def load_state_dict(self, saved: dict[str, Any]) -> bool:
         """Take the environments to where they were, by replaying each one's latest episode. False if that fails."""
         self._load_bookkeeping(saved)
-        records = [
-            EpisodeRecord(**{**record, "actions": bytearray(record["actions"].tobytes())})
-            for record in saved.get("trails", ())
-        ]
+        records = [EpisodeRecord.from_state(record) for record in saved.get("trails", ())]
         if records and not saved["held"]:
             self.records, self.running = records, list(saved["running"])
             return False
@@ -241,15 +247,15 @@ class Collector:
             self.records[lane] = EpisodeRecord(None if self.is_live else origin)
             try:
                 self.boundary.write_obs(self.obs, lane, obs)
-                self._read_mask(lane, info)
+                self._read_mask(lane, info, self.obs)
             except BadOutput as problem:
                 raise EnvError(f"environment {lane} returned, from its reset at step {self.steps}, {problem}") from None
             self.running[lane], self._seeds[lane] = True, None
             if self.state is not None:
                 put(self.state, lane, tree_map(np.zeros_like, take(self.state, lane)))
 
-    def _legal_actions(self, actions: Array) -> Any:
-        return self.boundary.lane_actions(actions)
+    def _legal_actions(self, actions: Tree) -> Any:
+        return self.boundary.actions.lane_actions(actions)
 
     def _advance(self, lanes: Sequence[int], actions: Any, outputs: Batch) -> Step:
         """The hot loop. What is usual is handled in line, and the rest by the `Boundary`."""
@@ -260,13 +266,9 @@ class Collector:
         infos: dict[int, Info] = {}
         step = Step(lanes, self.obs, outputs, rewards, next_obs, infos, [], [], [])
         for lane in lanes:  # first, because an environment may change its action in place
-            record, action = records[lane], actions[lane]
-            if type(action) is int:
+            if type(action := actions[lane]) is int:
                 counts[action] += 1
-            if record.origin is not None:
-                record.actions += action.to_bytes(8, "little", signed=True) if type(action) is int else action.tobytes()
-                if len(record.actions) > MAX_RECORD_BYTES:
-                    record.forget_origin()
+            records[lane].add_action(action)
         try:
             for lane, outcome in zip(lanes, self.env.advance(lanes, actions)):  # noqa: B905  (strict costs time)
                 record = records[lane]
@@ -308,18 +310,27 @@ class Collector:
             step.truncated.append(lane)
         if ended := bool(terminated or truncated):
             self.running[lane] = False
-        else:
-            self._read_mask(lane, info)
+        if self.mask is not None or not ended:
+            self._read_mask(lane, info, step.next_obs, is_last=ended)
         if (ended or "episode_info" in info) and (episode := self.records[lane].finished_episode(lane, info, ended)):
             self.episodes.append(episode)
 
-    def _read_mask(self, lane: int, info: Info) -> None:
-        if self._wants_masks and "action_mask" in info:
-            mask = self.boundary.read_mask(info["action_mask"])
-            if self.mask is None:
-                if self._has_stepped:  # the steps stored so far have no place for one
-                    raise BadOutput(LATE_MASK)
-                self.mask = np.ones((self.env.num_envs, len(mask)), bool)
-            self.mask[lane] = mask
-        elif self.mask is not None:
-            self.mask[lane] = True
+    def _read_mask(self, lane: int, info: Info, obs: Tree, *, is_last: bool = False) -> None:
+        """`obs` is the batch. After an episode's last step any mask will do, since no action follows."""
+        is_observed = "action_mask" not in info
+        if not self._wants_masks or (is_observed and not self.boundary.observes_masks):
+            if self.mask is not None:
+                self.mask[lane] = True
+            return
+        try:
+            given = take(obs["action_mask"], lane) if is_observed else info["action_mask"]
+            mask = self.boundary.read_mask(given, is_observed=is_observed)
+        except BadOutput:
+            if not is_last:
+                raise
+            mask = np.ones_like(self.mask[lane])
+        if self.mask is None:
+            if self._has_stepped:  # the steps stored so far have no place for one
+                raise BadOutput(LATE_MASK)
+            self.mask, self.mask_is_observed = np.ones((self.env.num_envs, len(mask)), bool), is_observed
+        self.mask[lane] = mask

@@ -160,7 +160,7 @@ class DataManager:
             self.collector.all_lanes, self.episodes_per_update
         )
         step = self.collector.step(self.collector.all_lanes if len(left) == self.nenv else list(left))
-        for lane in {*step.terminated, *step.truncated}:
+        for lane in self.collector.finished_lanes(step):
             left[lane] -= 1
             if not left[lane]:
                 del left[lane]

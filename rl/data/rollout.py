@@ -152,12 +152,16 @@ class RolloutDataManager(DataManager):
         if isinstance(collector, SimulatorCollector):
             yield from self._play_simulator(collector, collection)
             return
+        # Agents come and go, so their rollout is `length` steps of the game, however many each of them took.
+        counts_game_steps = bool(length and self.env.traits.agents)
         while True:
             if storage.longest and not collector.holds_env:
                 self._truncate(storage)
             step = collector.step(collector.all_lanes) if length else self._step_of_episodes(collection)
-            self._store(storage, step, length)
-            if storage.shortest == length if length else not collection.episodes_left:
+            collection.taken += 1
+            self._store(storage, step, length, collection.taken if counts_game_steps else storage.longest + 1)
+            taken = collection.taken if counts_game_steps else storage.shortest
+            if taken == length if length else not collection.episodes_left:
                 break
             yield None
         collection.is_complete = True
@@ -183,7 +187,8 @@ class RolloutDataManager(DataManager):
         )
         require("value" in outputs or self._score_fn, 'act_fn must return "value" for rollouts')
 
-    def _store(self, storage: RolloutStorage, step: Step, length: int | None) -> None:
+    def _store(self, storage: RolloutStorage, step: Step, length: int | None, number: int) -> None:
+        """`number` counts the steps of this rollout from 1."""
         row, lanes, longest = step.outputs, step.lanes, storage.longest
         if not longest:
             self._check_outputs(row)
@@ -193,7 +198,7 @@ class RolloutDataManager(DataManager):
         row["obs"], row["reward"] = step.obs, step.reward
         if step.terminated:
             row["terminated"] = step.flags(step.terminated)
-        if step.truncated or (length and longest + 1 >= length):
+        if step.truncated or (length and number >= length):
             row["truncated"] = step.flags(step.truncated)
             row["next_value"] = self._value_of(step.next_obs, self.collector.state)
         storage.insert(row, lanes=None if len(lanes) == self.nenv else lanes)
@@ -202,8 +207,8 @@ class RolloutDataManager(DataManager):
     def _truncate(self, storage: RolloutStorage) -> None:
         """The environments were used for something else in mid-rollout, so their episodes ended there."""
         collector, lengths = self.collector, storage.lengths
-        running = compress(collector.all_lanes, collector.running)
-        lanes = [lane for lane in running if lengths[lane] not in (0, self.rollout_length)]
+        running, ages = compress(collector.all_lanes, collector.running), collector.lengths
+        lanes = [lane for lane in running if ages[lane] and lengths[lane] not in (0, self.rollout_length)]
         storage.truncate(lanes, to_numpy(self._value_of(collector.obs, collector.state)))
 
     def _value_of(self, obs: Tree, state: Tree) -> Any:
@@ -219,11 +224,14 @@ class RolloutDataManager(DataManager):
     def _track_returns(self) -> None:
         """Update the spread of the discounted return so far, R_t = r_t + gamma R_t-1."""
         storage, batch = self.storage, self.storage.batch
-        ends = np.cumsum(storage.lengths)
-        firsts, lasts = to_tensors((ends - storage.lengths, ends - 1), self.device)
-        carried = to_tensors(self.gamma * self._returns * storage.continues, self.device)
+        lengths = np.array(storage.lengths)
+        took_part = lengths > 0
+        ends = lengths.cumsum()[took_part]
+        firsts, lasts = to_tensors((ends - lengths[took_part], ends - 1), self.device)
+        carried = to_tensors((self.gamma * self._returns * storage.continues)[took_part], self.device)
         rewards = batch["reward"].to(carried.dtype).index_add(0, firsts, carried)
         is_first = storage.last_steps().roll(1)
         returns = discounted_sums(rewards.flip(0), is_first.flip(0), self.gamma, storage.longest).flip(0)
-        self._returns = np.array(returns.masked_fill(batch["terminated"] | batch["truncated"], 0)[lasts].tolist())
+        self._returns = np.zeros(self.nenv)
+        self._returns[took_part] = returns.masked_fill(batch["terminated"] | batch["truncated"], 0)[lasts].tolist()
         self.return_norm.update(returns.cpu(), self._peers)

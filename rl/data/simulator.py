@@ -10,15 +10,24 @@ import torch
 from torch import Tensor
 
 from rl.common.spaces import action_bounds, zeros
-from rl.common.tree import Batch, Tree, leaves, take, to_tensors, tree_map
+from rl.common.tree import Batch, Tree, leaves, take, to_numpy, to_tensors, tree_map
 from rl.data.acting import ActFn, call_act_fn
-from rl.data.boundary import LATE_MASK, NAN_ACTION, NAN_OBS, NO_LEGAL_ACTION, require_action_shape, require_rows
+from rl.data.boundary import (
+    LATE_MASK,
+    NAN_ACTION,
+    NAN_OBS,
+    NO_LEGAL_ACTION,
+    require_action_parts,
+    require_action_shape,
+    require_rows,
+)
 from rl.data.collector import Collector
 from rl.data.episodes import Episode, EpisodeRecord
 from rl.data.returns import widest_float
 from rl.envs.native import NO_FINAL_OBS, GymnasiumVecEnv, lane_info
 from rl.envs.vector import Info, VecEnv
 from rl.errors import DivergenceError, EnvError
+from rl.nn.masks import joined_masks
 
 NOTES = "rl_notes"  # in a step's row: what the end of the rollout needs, and batches don't
 
@@ -38,7 +47,7 @@ class SimulatorCollector(Collector):
         self._simulator, self._count = self.env.env, env.num_envs
         self.obs = self._example_obs = to_tensors(self.obs, device)
         self._example_action = to_tensors(zeros(env.single_action_space, self._count), env.traits.device or device)
-        self._bounds = to_tensors(tuple(map(np.array, action_bounds(env.single_action_space))), device)
+        self._bounds = to_tensors(to_numpy(action_bounds(env.single_action_space)), device)
         self._returns = torch.zeros(self._count, dtype=widest_float(device), device=device)
         self._lengths = torch.zeros(self._count, dtype=torch.int64, device=device)
 
@@ -81,7 +90,7 @@ class SimulatorCollector(Collector):
         bootstraps = torch.cat([truncated[:-1], torch.ones_like(truncated[-1:])]) & ~terminated
         rollout["next_value"] = self._next_values(notes, bootstraps, value_of)
         if self.boundary.is_discrete:
-            actions, counts = self._legal(rollout["action"]).unique(return_counts=True)
+            actions, counts = _legal(rollout["action"], self._example_action, *self._bounds).unique(return_counts=True)
             for action, count in zip(actions.tolist(), counts.tolist(), strict=True):
                 self.action_counts[int(action)] += count
         batch: Batch = tree_map(lambda leaf: leaf.transpose(0, 1).flatten(0, 1).contiguous(), rollout)
@@ -142,8 +151,9 @@ class SimulatorCollector(Collector):
     def _advance_all(self, row: Batch) -> Batch:
         require_rows(row, self._count)
         example = self._example_action
-        require_action_shape(tuple(row["action"].shape), tuple(example.shape))
-        outcome = self._simulator.step(self._legal(row["action"].reshape(example.shape)).to(example))
+        if not (isinstance(example, Tensor) and isinstance(row["action"], Tensor)):
+            require_action_parts(row["action"], self.env.single_action_space)
+        outcome = self._simulator.step(tree_map(_as_taken, example, row["action"], *self._bounds))
         if len(outcome) != 5:
             raise self._problem(f"{len(outcome)} values, not (obs, reward, terminated, truncated, info)")
         obs, reward, terminated, truncated, info = outcome
@@ -169,13 +179,6 @@ class SimulatorCollector(Collector):
             own["action_mask"] = self.mask
         self._read_masks(info)
         return {**row, **own, NOTES: notes}
-
-    def _legal(self, actions: Tensor) -> Tensor:
-        """A NaN is kept from the simulator here, and reported by `_check`."""
-        if actions.is_floating_point():
-            actions = actions.nan_to_num(0.0, 0.0, 0.0)
-            actions = actions if self._example_action.is_floating_point() else actions.round()
-        return torch.minimum(torch.maximum(actions, self._bounds[0]), self._bounds[1])
 
     def _read_obs(self, obs: Tree) -> Tree:
         def read(example: Tensor, leaf: Any) -> Tensor:
@@ -210,11 +213,18 @@ class SimulatorCollector(Collector):
     def _read_masks(self, info: Info) -> None:
         if not isinstance(info, Mapping):
             raise self._problem(f"the info {info!r:.60}: return a dict, even an empty one")
-        if self._wants_masks and "action_mask" in info:
+        is_observed = "action_mask" not in info
+        if self._wants_masks and (self.boundary.observes_masks or not is_observed):
             assert self.boundary.choices is not None
             if self.mask is None and self._has_stepped:
                 raise self._problem(LATE_MASK)
-            mask, shape = info["action_mask"], (self._count, int(self.boundary.choices.sum()))
+            mask, shape = (
+                (self.obs if is_observed else info)["action_mask"],
+                (self._count, int(self.boundary.choices.sum())),
+            )
+            if is_observed or isinstance(mask, dict | tuple):
+                mask = joined_masks(self.env.single_action_space, mask, self.device)
+            self.mask_is_observed = is_observed
             if not isinstance(mask, Tensor) or mask.shape != shape:
                 raise self._problem(f"action masks that are not one tensor of shape {shape}")
             self.mask = mask.to(self.device, torch.bool, copy=True)
@@ -250,7 +260,7 @@ class SimulatorCollector(Collector):
             (2, "action", NAN_ACTION),
             (3, "reward", "a NaN or an infinity: rewards must be finite"),
         ):
-            found += [(place, order, problem)] if (place := _faults(rollout[key])) else []
+            found += [(place, order, problem) for place in map(_faults, leaves(rollout[key])) if place]
         if found:
             (time, lane), _, problem = min(found, key=lambda fault: (fault[0][0], fault[1]))
             if problem == NAN_ACTION:
@@ -292,6 +302,20 @@ class SimulatorCollector(Collector):
             obs, state = take(packed, rows)
             found.append(value_of(obs, None if self.state is None else state).reshape(self._count).float())
         return values.masked_scatter_(needed, torch.cat(found)[:total])
+
+
+def _as_taken(example: Tensor, actions: Tensor, low: Tensor, high: Tensor) -> Tensor:
+    """One part of the actions, with the shape, type and device of the simulator's `example`."""
+    require_action_shape(tuple(actions.shape), tuple(example.shape))
+    return _legal(actions.reshape(example.shape), example, low, high).to(example)
+
+
+def _legal(actions: Tensor, example: Tensor, low: Tensor, high: Tensor) -> Tensor:
+    """A NaN is kept from the simulator here, and reported by `_check`."""
+    if actions.is_floating_point():
+        actions = actions.nan_to_num(0.0, 0.0, 0.0)
+        actions = actions if example.is_floating_point() else actions.round()
+    return torch.minimum(torch.maximum(actions, low), high)
 
 
 def _stack(rows: list[Batch]) -> Batch:

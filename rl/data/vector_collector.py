@@ -10,11 +10,14 @@ from rl.common.tree import Array, Batch, Tree, take, to_numpy, tree_map
 from rl.data.acting import ActFn
 from rl.data.boundary import LARGEST_REWARD, BadOutput, is_finite, read_reward
 from rl.data.collector import Collector, Step
+from rl.data.multi_agent_collector import MultiAgentCollector
 from rl.envs.native import GymnasiumVecEnv, LaneInfos
 from rl.envs.vector import Origin, VecEnv
 
 
 def make_collector(env: VecEnv, act_fn: ActFn, device: torch.device, seed: int | None, *, masks: bool) -> Collector:
+    if env.traits.agents:
+        return MultiAgentCollector(env, act_fn, device, seed, masks=masks)
     kind = VectorCollector if isinstance(env, GymnasiumVecEnv) else Collector
     return kind(env, act_fn, device, seed, masks=masks)
 
@@ -58,8 +61,8 @@ class VectorCollector(Collector):
         begun = [lane for lane in origins if self.running[lane]]
         self._returns[begun] = self._lengths[begun] = 0
 
-    def _legal_actions(self, actions: Array) -> Any:
-        return self.boundary.legal_actions(actions)
+    def _legal_actions(self, actions: Tree) -> Any:
+        return self.boundary.actions.legal_actions(actions)
 
     def _advance(self, lanes: Sequence[int], actions: Any, outputs: Batch) -> Step:
         self._has_stepped = True

@@ -13,18 +13,24 @@ from typing import Any, Literal, get_args
 import numpy as np
 from gymnasium import spaces
 
+from rl.common.grids import find_code_grids
 from rl.common.machine import memory_limit
 from rl.common.settings import Count, Natural, checked
-from rl.common.spaces import ARRAY_SPACES, choice_counts, nbytes, require_action_space
+from rl.common.spaces import ARRAY_SPACES, choice_counts, flat_mask, has_mask_part, nbytes, require_action_space
 from rl.common.validation import require
+from rl.envs.actions import observed_mask, random_legal_action
+from rl.envs.encodable import left_out_message, only_encodable
 from rl.envs.ensure import EnvLike, is_source
 from rl.envs.legacy import LegacyEnv, as_gymnasium
+from rl.envs.one_agent import OneAgent
+from rl.envs.parallel_game import ParallelGame
 from rl.envs.recipe import EnvRecipe
 from rl.errors import UsageError
 
 _Level = Literal["error", "warning", "note"]
 _PLAY_SECONDS = 10.0  # for each of the two plays; a step that has begun is never interrupted
 _REPLAYED_STEPS = 250
+_KEPT_BYTES = 10_000_000  # of observations, to look for grids of codes in
 _SLOW_STEP_SECONDS = 0.002
 
 
@@ -53,6 +59,7 @@ def check_env(env: EnvLike, *, steps: int = 1000, buffer_size: int = 1_000_000, 
         first.check_spaces(buffer_size)
         first.play(steps)
         first.check_scales()
+        first.check_for_codes()
         first.check_progress(steps)
     if first.finished and first.live:
         first.report("note", "the environment is live, so whether a seed repeats a run was not checked")
@@ -80,7 +87,8 @@ class _Play:
 
     def __init__(self, source: EnvLike, seed: int) -> None:
         self.owned, self.seed = is_source(source), seed
-        self.env = as_gymnasium(source() if self.owned else source)
+        env = as_gymnasium(source() if self.owned else source)
+        self.env = OneAgent(env) if isinstance(env, ParallelGame) else only_encodable(env)
         self.live = bool((self.env.metadata or {}).get("live"))
         self.finished = False
         self.findings: dict[str, Finding] = {}
@@ -90,6 +98,8 @@ class _Play:
         self.episodes = 0
         self.peaks: dict[str, Any] = {}
         self.previous: list[tuple[str, Any, Any]] = []
+        self.obs: Any = None
+        self.early_observations: list[Any] = []
 
     def report(self, level: _Level, message: str) -> None:
         # What follows the first bracket or colon may vary from step to step: the fault is still the same.
@@ -120,6 +130,8 @@ class _Play:
                 "the environment is adapted as one of the old Gym API: if step() returns four values, set "
                 'info["TimeLimit.truncated"] when time runs out, or that is learned as a real end',
             )
+        if left_out := self._find("left_out_parts"):
+            self.report("warning", left_out_message(left_out))
         observations: Any = getattr(self.env, "observation_space", None)
         actions: Any = getattr(self.env, "action_space", None)
         for name, space in _leaf_spaces(observations, "observation"):
@@ -133,8 +145,11 @@ class _Play:
             size = buffer_size * (nbytes(observations) / (self._find("stack_size") or 1) + nbytes(actions) + 30)
         except UsageError as error:
             raise _Broken(str(error)) from None
-        if isinstance(actions, spaces.Box) and np.abs([actions.low, actions.high], dtype=float).max() >= 1e30:
-            self.report("warning", "action is unbounded, so a policy can't be scaled to it: give its Box finite limits")
+        for name, box in _leaf_spaces(actions, "action"):
+            if isinstance(box, spaces.Box) and np.abs([box.low, box.high], dtype=float).max() >= 1e30:
+                self.report(
+                    "warning", f"{name} is unbounded, so a policy can't be scaled to it: give its Box finite limits"
+                )
         amount = f"{size / 1e9:,.1f} GB" if size >= 1e9 else f"{size / 1e6:.3g} MB"
         need = f"a replay buffer of {buffer_size:,} steps needs about {amount}"
         if size > 0.8 * (memory_limit() or np.inf):
@@ -150,7 +165,7 @@ class _Play:
         for step in range(steps if script is None else min(steps, len(script))):
             if ended:
                 info = self._reset()
-            action = _legal_action(sampler, self._mask(info)) if script is None else script[step]
+            action = _legal_action(sampler, *self._mask(info)) if script is None else script[step]
             self.actions.append(copy.deepcopy(action))
             info, ended = self._step(action)
             self.episodes += ended
@@ -216,12 +231,18 @@ class _Play:
             if isinstance(space, spaces.Box) and not _is_picture(space):
                 self.peaks[name] = np.maximum(self.peaks.get(name, 0), np.abs(array.astype(float)).ravel())
         self.digests.append(digest.digest())
+        self.obs = obs
+        if len(self.early_observations) * sum(kept.nbytes for _, _, kept in self.previous) < _KEPT_BYTES:
+            self.early_observations.append(copy.deepcopy(obs))
 
-    def _mask(self, info: Mapping[str, Any]) -> Any:
+    def _mask(self, info: Mapping[str, Any]) -> tuple[Any, bool]:
+        """The mask or None, and whether it is part of the observation."""
         if "action_mask" in info:
-            return info["action_mask"]
-        masks = self._find("action_masks")
-        return _call("action_masks()", masks) if callable(masks) else None
+            return info["action_mask"], False
+        if callable(masks := self._find("action_masks")):
+            return _call("action_masks()", masks), False
+        is_observed = has_mask_part(self.env.observation_space, self.env.action_space)
+        return self.obs["action_mask"] if is_observed else None, is_observed
 
     def _find(self, name: str) -> Any:
         return self.env.get_wrapper_attr(name) if self.env.has_wrapper_attr(name) else None
@@ -235,6 +256,15 @@ class _Play:
                 "warning",
                 f"observation scales run from {peaks.min():.3g} to {peaks.max():.3g} (in {largest}), but "
                 "networks learn best from values near 1: use --norm-obs",
+            )
+
+    def check_for_codes(self) -> None:
+        if found := find_code_grids(self.env.observation_space, self.early_observations):
+            flag = " ".join(["--code-grids", *(() if found is True else found)])
+            self.report(
+                "note",
+                "the observation has a grid of small whole numbers, which look like codes and not like pixels or "
+                f"amounts: in Python, set code_grids={found!r}; rl train sets {flag} by itself",
             )
 
     def check_progress(self, steps: int) -> None:
@@ -315,19 +345,18 @@ def _leaf_values(space: Any, value: Any, name: str) -> Iterator[tuple[str, Any, 
         yield from _leaf_values(child, parts[key], f"{name}[{key!r}]")
 
 
-def _legal_action(space: Any, mask: Any) -> Any:
+def _legal_action(space: Any, mask: Any, is_observed: bool) -> Any:
     if mask is None:
         return space.sample()
-    if isinstance(space, spaces.Box):
+    if not len(sizes := choice_counts(space)):
         raise _Broken("there is an action mask for continuous actions, which can't be masked: remove it")
-    sizes = choice_counts(space)
-    if isinstance(mask, tuple | list) and all(np.ndim(part) == 1 for part in mask) and len(mask):
-        mask = np.concatenate(mask)
-    flags = _numbers(mask)
-    if flags is None or flags.size != sizes.sum() or not np.isin(flags, (0, 1)).all():
-        raise _Broken(f"the action mask is malformed: give {sizes.sum()} booleans, true for a legal choice")
-    choices = [np.flatnonzero(part) for part in np.split(flags.ravel(), np.cumsum(sizes)[:-1])]
-    if not all(len(legal) for legal in choices):
+    fix = f"give {sizes.sum()} booleans, true for a legal choice"
+    try:
+        flags = (observed_mask if is_observed else flat_mask)(space, mask)
+    except ValueError as error:
+        raise _Broken(f"the action mask is malformed ({error}): {fix}") from None
+    if (values := _numbers(mask)) is not None and not np.isin(values, (0, 1)).all():
+        raise _Broken(f"the action mask is malformed: {fix}")
+    if not all(part.any() for part in np.split(flags, sizes.cumsum()[:-1])):
         raise _Broken("the action mask allows nothing in a running episode: end it, or allow a no-op")
-    picks = np.reshape([space.np_random.choice(legal) for legal in choices], space.shape)
-    return (picks + getattr(space, "start", 0)).astype(space.dtype)[()]
+    return random_legal_action(space, flags)

@@ -2,6 +2,7 @@
 
 import contextlib
 import inspect
+import warnings
 from collections.abc import Callable, Sequence
 from typing import Any, TypeAlias
 
@@ -11,8 +12,11 @@ from gymnasium.vector import SyncVectorEnv, VectorEnv
 from rl.common.limits import require_sizes, within_memory
 from rl.common.settings import Count, Natural, Positive, checked
 from rl.common.validation import require
+from rl.envs import supersuit
+from rl.envs.encodable import left_out_message
 from rl.envs.legacy import as_gymnasium, is_vector
 from rl.envs.local import LocalVecEnv
+from rl.envs.multi_agent import with_agent_lanes
 from rl.envs.native import GymnasiumVecEnv
 from rl.envs.recipe import EnvRecipe
 from rl.envs.sb3_style import SB3StyleVecEnv
@@ -35,21 +39,22 @@ def ensure_vec_env(
     """A `gymnasium.vector.VectorEnv` with `get_images()`. Given its own result, returns it.
 
     `env` is a Gymnasium id, a factory, a list of factories, an environment of the new or the old API, a
-    Gymnasium vector environment in any autoreset mode, or an SB3-style VecEnv. An id or a factory is made
-    `num_envs` times. With `workers`, the environments are shared out among that many processes, started by
+    Gymnasium vector environment in any autoreset mode, an SB3-style VecEnv, or a PettingZoo parallel environment,
+    where each agent is a lane. An id or a factory is made `num_envs` times.
+    With `workers`, the environments are shared out among that many processes, started by
     `start_method` ("fork" or "spawn"); one that takes over `timeout` seconds to answer is an error.
     Closing the result closes the environments that it made, and leaves open those it was given.
     """
     num_envs = checked("num_envs", num_envs, Count | None)
     result = ensure_copies(env, num_envs, workers=workers, start_method=start_method, timeout=timeout)
-    if num_envs not in (None, result.num_envs):
+    if num_envs not in (None, result.copies, result.num_envs):
         if result is not env:
             result.close()
         fix = "pass an id or a factory"
         if is_source(env):
             fix = "vector environments can't be combined, so give the number to their factory"
         raise UsageError(
-            f"num_envs is {num_envs}, but {result.num_envs} environments were given: {fix}, or set num_envs to None"
+            f"num_envs is {num_envs}, but {result.copies} environments were given: {fix}, or set num_envs to None"
         )
     return result
 
@@ -69,11 +74,15 @@ def ensure_copies(
     if workers:
         require(all(map(is_source, parts)), "workers make their own environments: pass an id or factories")
         factories = [part._bound() if isinstance(part, EnvRecipe) else part for part in parts]
-        result: VecEnv = WorkerVecEnv(factories, workers, start_method, checked("timeout", timeout, Positive))
+        timeout = checked("timeout", timeout, Positive)
+        result = with_agent_lanes(WorkerVecEnv(factories, workers, start_method, timeout))
+        result.takes_any_count = is_source(source)
     else:
         result = _in_this_process(parts, are_copies=is_source(source))
     if is_source(source):
         result.source = source
+    if result is not env and result.traits.left_out:
+        warnings.warn(left_out_message(result.traits.left_out), stacklevel=1)
     return result
 
 
@@ -100,7 +109,8 @@ def _in_this_process(parts: Sequence[Callable[[], Any] | Any], *, are_copies: bo
             if is_new:
                 owned.append(envs[-1])
         else:
-            result = LocalVecEnv(envs, owned=owned)
+            result = with_agent_lanes(LocalVecEnv(envs, owned=owned))
+            result.takes_any_count = are_copies and len(owned) == len(envs)
         on_failure.pop_all()
     return result
 
@@ -111,5 +121,12 @@ def _adapt_vector(env: Any, *, owned: bool) -> VecEnv:
     if type(env) is SyncVectorEnv:
         Ownership.of(env)
         return LocalVecEnv(env.envs, owned=env.envs if owned else [])
+    if supersuit.is_supersuit(env):
+        Ownership.of(env)
+        if (inside := supersuit.environments_inside(env)) is None:
+            return GymnasiumVecEnv(supersuit.SuperSuitProcesses(env), owned=owned)
+        envs = [as_gymnasium(part) for part in inside]
+        return with_agent_lanes(LocalVecEnv(envs, owned=envs if owned else []))
+    supersuit.require_no_supersuit_inside(env)
     kind = GymnasiumVecEnv if isinstance(env, VectorEnv | gym.Env) else SB3StyleVecEnv
     return kind(env, owned=owned)

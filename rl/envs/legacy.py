@@ -7,6 +7,7 @@ import gymnasium as gym
 
 from rl.common.spaces import space_from_json, space_to_json
 from rl.common.validation import accepts, require
+from rl.envs.parallel_game import ParallelGame, is_multi_agent
 from rl.envs.vector import Info, Outcome, Ownership
 
 
@@ -22,6 +23,8 @@ def as_gymnasium(env: Any) -> gym.Env[Any, Any]:
         inspect.isclass(env) or not is_vector(env),
         f"{type(env).__name__} is a vector environment, but workers and checks take single ones: use it as it is",
     )
+    if is_multi_agent(env):
+        return ParallelGame(env)
     if isinstance(env, gym.Env) and accepts(env.reset, "seed"):
         return env
     require(
@@ -43,7 +46,7 @@ class LegacyEnv(gym.Env[Any, Any]):
         self.metadata = dict(getattr(env, "metadata", None) or {})
         self._render_takes_mode = hasattr(env, "render") and accepts(env.render, "mode")
         self.render_mode = "rgb_array" if self._render_takes_mode else getattr(env, "render_mode", None)
-        for name in "action_masks", "compute_reward":
+        for name in "action_masks", "compute_reward", "compute_terminated", "compute_truncated":
             if hasattr(env, name):
                 setattr(self, name, getattr(env, name))
 

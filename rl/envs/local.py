@@ -1,13 +1,18 @@
 """Environments stepped one after the other in this process."""
 
-from collections.abc import Iterator, Mapping, Sequence
+import contextlib
+import dataclasses
+import functools
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import gymnasium as gym
 
 from rl.common.tree import Array
 from rl.common.validation import require
+from rl.envs.encodable import only_encodable
 from rl.envs.origins import rewind
+from rl.envs.parallel_game import ParallelGame
 from rl.envs.vector import Origin, Outcome, Ownership, Start, Traits, VecEnv, quiet_display_probe
 from rl.errors import EnvError
 
@@ -18,6 +23,12 @@ def find_attribute(env: gym.Env[Any, Any], name: str) -> Any:
 
 
 def traits_of(env: gym.Env[Any, Any]) -> Traits:
+    if isinstance(env, ParallelGame):
+        agents, has_limit = tuple(map(str, env.agents)), env.time_limit is not None
+        one = traits_of(env.views[0])
+        return dataclasses.replace(
+            one, metadata=env.metadata, render_mode=env.render_mode, agents=agents, has_time_limit=has_limit
+        )
     for name in "observation_space", "action_space":
         require(getattr(env, name, None) is not None, f"{env} has no {name}: set one in its __init__")
     return Traits(
@@ -28,6 +39,7 @@ def traits_of(env: gym.Env[Any, Any]) -> Traits:
         stack_size=find_attribute(env, "stack_size"),
         has_goals=env.has_wrapper_attr("compute_reward"),
         has_time_limit=env.has_wrapper_attr("_max_episode_steps"),
+        left_out=find_attribute(env, "left_out_parts") or (),
     )
 
 
@@ -39,6 +51,11 @@ def require_same_spaces(traits: Sequence[Traits]) -> None:
             f"environments must have the same spaces, but one has {first.observation_space} and "
             f"{first.action_space}, and number {index} has {other.observation_space} and {other.action_space}",
         )
+        require(
+            other.agents == first.agents,
+            f"environments must have the same agents, but one has {list(first.agents)} and number {index} has "
+            f"{list(other.agents)}",
+        )
 
 
 class LocalVecEnv(VecEnv):
@@ -49,6 +66,7 @@ class LocalVecEnv(VecEnv):
             len(set(ownerships)) == len(envs),
             "the same environment object was given twice: a factory must make a new one on each call",
         )
+        envs = [only_encodable(env) for env in envs]
         traits = [traits_of(env) for env in envs]
         require_same_spaces(traits)
         super().__init__(len(envs), traits[0], ownerships)
@@ -75,12 +93,17 @@ class LocalVecEnv(VecEnv):
         envs, mask_functions = self.envs, self._mask_functions
         for lane in lanes:
             outcome = envs[lane].step(actions[lane])
-            if (masks := mask_functions[lane]) and not (outcome[2] or outcome[3]):
-                outcome = (*outcome[:4], {**outcome[4], "action_mask": masks()})
+            if (masks := mask_functions[lane]) and not outcome[2]:
+                # A truncated step bootstraps from its mask, though an environment need not have one by then.
+                with contextlib.suppress(Exception) if outcome[3] else contextlib.nullcontext():
+                    outcome = (*outcome[:4], {**outcome[4], "action_mask": masks()})
             yield outcome
 
     def call_first(self, method: str, *args: Any) -> Any:
         return self.envs[0].get_wrapper_attr(method)(*args)
+
+    def run_beside_first(self, function: Callable[..., Any], *args: Any) -> Any:
+        return function(functools.partial(find_attribute, self.envs[0]), *args)
 
     def get_images(self) -> list[Array | None]:
         return [_frame_of(env) for env in self.envs]

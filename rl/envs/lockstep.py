@@ -1,12 +1,17 @@
 """Other libraries' vector environments, which step all their lanes together and reset on their own terms."""
 
-from collections.abc import Mapping, Sequence
+import dataclasses
+import functools
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
+import gymnasium as gym
 import numpy as np
 
 from rl.common.spaces import zeros
-from rl.common.tree import Array, take, to_numpy
+from rl.common.tree import Tree, put, take, to_numpy
+from rl.envs.encodable import encodable_space, encodable_values, unencodable_parts
+from rl.envs.local import find_attribute
 from rl.envs.vector import Info, Origin, Ownership, Start, Traits, VecEnv
 
 
@@ -17,10 +22,14 @@ class LockstepVecEnv(VecEnv):
         inner = getattr(env, "unwrapped", env)
         self._ours = inner if isinstance(inner, VecEnv) else None  # under the wrappers; it claims its parts itself
         parts = getattr(inner, "envs", []) if self._ours is None else []
+        self._first = parts[0] if parts and isinstance(parts[0], gym.Env) else None  # if it is in this process
+        self._whole_space = space = traits.observation_space
+        if left_out := unencodable_parts(space):
+            traits = dataclasses.replace(traits, observation_space=encodable_space(space), left_out=left_out)
         super().__init__(num_envs, traits, [Ownership.of(part) for part in (env, *parts)])
         self.env = env
         self._owned = owned
-        self._filler = zeros(traits.action_space, 1)
+        self._fillers = zeros(traits.action_space, num_envs)
         self._is_playing = False  # whether any lane is in mid-episode
         self._fresh: dict[int, Start] = {}  # lanes that have been reset and not stepped since
 
@@ -42,6 +51,11 @@ class LockstepVecEnv(VecEnv):
         self._is_playing |= bool(starts)
         return starts
 
+    def run_beside_first(self, function: Callable[..., Any], *args: Any) -> Any:
+        if self._first is not None:
+            return function(functools.partial(find_attribute, self._first), *args)
+        return function(lambda name: functools.partial(self.call_first, name) if self._has(name) else None, *args)
+
     def close_extras(self, **kwargs: Any) -> None:
         if self._owned:
             self.env.close()
@@ -49,16 +63,23 @@ class LockstepVecEnv(VecEnv):
     def _offer(self, lane: int, batched_obs: Any, info: Info) -> None:
         self._fresh[lane] = Start(to_numpy(take(batched_obs, lane)), info, None)
 
-    def _with_fillers(self, lanes: Sequence[int], actions: Any) -> Array:
-        """The batch of `actions[lane]` for `lanes`."""
-        batch: Array = np.repeat(self._filler, self.num_envs, axis=0)
-        if type(actions) is np.ndarray:
+    def _with_fillers(self, lanes: Sequence[int], actions: Any) -> Tree:
+        """A batch with the actions of `lanes`, from another batch or from a list with one for each lane."""
+        batch = to_numpy(self._fillers)
+        if type(actions) is type(batch) and len(lanes):
             index = slice(None) if len(lanes) == self.num_envs else np.array(lanes, np.intp)
-            batch[index] = actions[index]
+            put(batch, index, take(actions, index))
         else:
             for lane in lanes:
-                batch[lane] = actions[lane]
+                put(batch, lane, actions[lane])
         return batch
+
+    def _encodable(self, obs: Tree) -> Tree:
+        return encodable_values(self._whole_space, obs) if self.traits.left_out else obs
+
+    def _has(self, name: str) -> bool:
+        """Whether the first environment has this attribute, as far as can be told."""
+        raise NotImplementedError
 
     def _reset_all(self, seed: int | None) -> None:
         raise NotImplementedError

@@ -10,6 +10,7 @@ from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv, Vecto
 
 from rl.common.tree import Array, Tree, leaves, put, take, to_numpy, to_tensors
 from rl.common.validation import require
+from rl.envs.local import find_attribute
 from rl.envs.lockstep import LockstepVecEnv
 from rl.envs.vector import Info, Outcome, Ownership, Traits, quiet_display_probe
 from rl.errors import EnvError
@@ -34,9 +35,10 @@ class GymnasiumVecEnv(LockstepVecEnv):
     """With a `device`, the environment takes and gives tensors. These methods copy them to and from arrays."""
 
     def __init__(self, env: VectorEnv[Any, Any, Any], *, owned: bool) -> None:
+        self.env = env
         self._can_call = hasattr(env.unwrapped, "call")
-        self._has_masks = self._has(env, "action_masks")
-        stack_size = getattr(env.unwrapped, "call")("stack_size")[0] if self._has(env, "stack_size") else None  # noqa: B009
+        self._has_masks = self._has("action_masks")
+        stack_size = getattr(env.unwrapped, "call")("stack_size")[0] if self._has("stack_size") else None  # noqa: B009
         # Some vector environments share one metadata dict, so the attribute is trusted first.
         mode = getattr(env.unwrapped, "autoreset_mode", None) or env.metadata.get("autoreset_mode")
         device = _tensor_device(env, mode)
@@ -56,10 +58,10 @@ class GymnasiumVecEnv(LockstepVecEnv):
             dict(env.metadata),
             env.render_mode,
             stack_size,
-            self._has(env, "compute_reward"),
+            self._has("compute_reward"),
             # Only in next-step mode can a lane sit out a step.
             AutoresetMode.NEXT_STEP if is_next_step else AutoresetMode.SAME_STEP,
-            has_time_limit=self._has(env, "_max_episode_steps"),
+            has_time_limit=self._has("_max_episode_steps"),
             device=device,
         )
         super().__init__(env, _attribute(env, "num_envs"), traits, owned=owned)
@@ -88,10 +90,10 @@ class GymnasiumVecEnv(LockstepVecEnv):
             inner.close(terminate=True)  # a plain close would wait for the dead or hung worker
         super().close_extras()
 
-    def _has(self, env: Any, name: str) -> bool:
+    def _has(self, name: str) -> bool:
         if self._can_call:
-            return bool(env.unwrapped.call("has_wrapper_attr", name)[0])
-        return name == "compute_reward" and hasattr(env.unwrapped, name)
+            return bool(self.env.unwrapped.call("has_wrapper_attr", name)[0])
+        return name.startswith("compute_") and hasattr(self.env.unwrapped, name)
 
     def _reset_all(self, seed: int | None) -> None:
         # Native Atari takes 32-bit seeds only.
@@ -104,7 +106,7 @@ class GymnasiumVecEnv(LockstepVecEnv):
     def _reset(self, lanes: Sequence[int], **arguments: Any) -> None:
         self._awaits_answer = True
         obs, batched_infos = self.env.reset(**arguments)
-        self._awaits_answer = False
+        obs, self._awaits_answer = self._encodable(obs), False
         if self.traits.device is not None:
             obs, batched_infos = _on_host((obs, batched_infos))
         infos = self._lane_infos(batched_infos)
@@ -125,6 +127,7 @@ class GymnasiumVecEnv(LockstepVecEnv):
         outcome = self.env.step(batch) if device is None else _on_host(self.env.step(to_tensors(batch, device)))
         self._awaits_answer = False
         obs, reward, terminated, truncated, batched_infos = outcome
+        obs = self._encodable(obs)
         terminated, truncated = (np.asarray(flags, bool).reshape(self.num_envs) for flags in (terminated, truncated))
         has_ended, infos = terminated | truncated, self._lane_infos(batched_infos)
         ended = has_ended.nonzero()[0].tolist()
@@ -139,10 +142,12 @@ class GymnasiumVecEnv(LockstepVecEnv):
                 info = infos.current(lane)
                 if "final_obs" not in info:
                     raise EnvError(f"environment {lane} ended an episode, but {NO_FINAL_OBS}")
-                put(obs, lane, info.pop("final_obs"))
+                put(obs, lane, self._encodable(info.pop("final_obs")))
                 final_info = info.pop("final_info", None)
                 self._offer(lane, first_obs, info)
-                infos.finals[lane] = info if final_info is None else final_info
+                if final_info is None:  # any mask is the new episode's
+                    final_info = {key: value for key, value in info.items() if key != "action_mask"}
+                infos.finals[lane] = final_info
         return Outcomes(obs, reward, terminated, truncated, infos)
 
     def _lane_infos(self, batched: Info | list[Info]) -> "LaneInfos":
@@ -180,7 +185,9 @@ class LaneInfos:
 
 def _attribute(env: Any, name: str) -> Any:
     """Wrappers of a `gymnasium.Env` don't pass on the attributes of a vector environment."""
-    return env.get_wrapper_attr(name) if isinstance(env, Env) else getattr(env, name)
+    value = find_attribute(env, name) if isinstance(env, Env) else getattr(env, name, None)
+    require(value is not None, f"the vector environment {type(env).__name__} has no {name}: set one in its __init__")
+    return value
 
 
 def _tensor_device(env: Any, autoreset_mode: Any) -> torch.device | None:

@@ -7,7 +7,8 @@ import numpy as np
 from gymnasium.vector import AutoresetMode
 
 from rl.common.spaces import space_from_json, space_to_json
-from rl.common.tree import Array, take
+from rl.common.tree import Array, Tree, take
+from rl.envs.actions import split_actions
 from rl.envs.local import find_attribute
 from rl.envs.lockstep import LockstepVecEnv, with_masks
 from rl.envs.vector import Info, Outcome, Traits, quiet_display_probe
@@ -53,6 +54,10 @@ class SB3StyleVecEnv(LockstepVecEnv):
         infos = infos or [{}] * self.num_envs
         return with_masks(infos, self.env.env_method("action_masks")) if self._has_masks else list(infos)
 
+    def _one_for_each(self, batch: Tree) -> Any:
+        """These environments index their actions by lane, which a dict or a tuple of batches doesn't allow."""
+        return batch if isinstance(batch, np.ndarray) else split_actions(self.single_action_space, batch)
+
     def _reset_infos(self) -> list[Info]:
         return self._completed(getattr(getattr(self.env, "unwrapped", self.env), "reset_infos", None))
 
@@ -66,7 +71,7 @@ class SB3StyleVecEnv(LockstepVecEnv):
 
     def advance(self, lanes: Sequence[int], actions: Any) -> list[Outcome]:
         self._fresh = {}
-        obs, rewards, ended, infos = self.env.step(self._with_fillers(lanes, actions))
+        obs, rewards, ended, infos = self.env.step(self._one_for_each(self._with_fillers(lanes, actions)))
         self._is_playing = not all(ended[lane] for lane in lanes)
         reset_infos = self._reset_infos() if np.any(ended) else []
         if self._original_rewards:
@@ -76,6 +81,7 @@ class SB3StyleVecEnv(LockstepVecEnv):
         for lane, info in enumerate(self._completed(infos)):
             lane_obs, truncated = take(obs, lane), bool(ended[lane] and info.get("TimeLimit.truncated"))
             if ended[lane]:
+                info = infos[lane] if infos else {}  # without the mask of the episode that has begun since
                 self._offer(lane, obs, reset_infos[lane])
                 if self._original_rewards:
                     info = {"episode": {"r": float(self._returns[lane]), "l": int(self._lengths[lane])}, **info}

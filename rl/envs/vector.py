@@ -4,7 +4,7 @@ import contextlib
 import copy
 import itertools
 import os
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, TypeAlias
 
@@ -42,6 +42,8 @@ class Traits:
     autoreset_mode: AutoresetMode = AutoresetMode.NEXT_STEP  # what `VecEnv.step` does at the end of an episode
     has_time_limit: bool = False  # as far as is known
     device: torch.device | None = None  # of a simulator that takes and gives tensors
+    agents: tuple[str, ...] = ()  # the names in a multi-agent environment, where each has a lane in every copy
+    left_out: tuple[str, ...] = ()  # the parts of the observations that no encoder takes
 
 
 class Ownership:
@@ -76,6 +78,7 @@ class VecEnv(VectorEnv[Any, Any, Any]):
     """
 
     source: Any = None  # the id, recipe or factory that can make more of these, if there is one
+    takes_any_count = False  # whether `source` makes one environment at a time, so that `num_envs` can be chosen
 
     def __init__(self, num_envs: int, traits: Traits, ownerships: Sequence[Ownership]) -> None:
         self.num_envs = num_envs
@@ -93,6 +96,11 @@ class VecEnv(VectorEnv[Any, Any, Any]):
     def __del__(self) -> None:
         """Gymnasium 1.2 would close here, even a half-made environment."""
 
+    @property
+    def copies(self) -> int:
+        """How many environments there are. That is fewer than the lanes if each has several agents."""
+        return self.num_envs // (len(self.traits.agents) or 1)
+
     def begin(self, origins: Mapping[int, Origin]) -> Iterable[tuple[int, Start]]:
         """Start an episode in the given lanes. A lane that can't start before the next step is left out."""
         raise NotImplementedError
@@ -103,6 +111,10 @@ class VecEnv(VectorEnv[Any, Any, Any]):
 
     def call_first(self, method: str, *args: Any) -> Any:
         """Call a method of the first environment."""
+        raise NotImplementedError
+
+    def run_beside_first(self, function: Callable[..., Any], *args: Any) -> Any:
+        """`function(find, *args)`, run where the first environment is. `find(name)` gives its method, or None."""
         raise NotImplementedError
 
     def get_images(self) -> list[Array | None]:
@@ -123,22 +135,13 @@ class VecEnv(VectorEnv[Any, Any, Any]):
     def reset(
         self, *, seed: int | Sequence[int | None] | None = None, options: dict[str, Any] | None = None
     ) -> tuple[Any, Info]:
-        if options:
-            raise ValueError("reset options are not passed on: set them with a wrapper on each environment")
-        self.claim(self._token)
-        self._ended = []
-        lanes = range(self.num_envs)
-        if not isinstance(seed, Sequence):
-            seed = [None if seed is None else int(seed) + lane for lane in lanes]
-        starts = dict(self.begin(dict(zip(lanes, seed, strict=True))))
+        lanes, self._ended = range(self.num_envs), []
+        starts = dict(self.begin(dict(zip(lanes, self._prepare_reset(seed, options), strict=True))))
         obs, _, _, _, infos = self._batch([(starts[i].obs, 0.0, False, False, starts[i].info) for i in lanes])
         return obs, infos
 
     def step(self, actions: Any) -> tuple[Any, Any, Any, Any, Info]:
-        require(
-            all(ownership.holder in (None, self._token) for ownership in self.ownerships),
-            "an agent or an evaluation has played these environments since your last reset(): call reset() first",
-        )
+        self._require_own_reset()
         running = [lane for lane in range(self.num_envs) if lane not in self._ended]
         outcomes = dict(zip(running, self.advance(running, list(iterate(self.action_space, actions))), strict=True))
         ended = [lane for lane in running if outcomes[lane][2] or outcomes[lane][3]]
@@ -156,6 +159,23 @@ class VecEnv(VectorEnv[Any, Any, Any]):
 
     def render(self) -> tuple[Any, ...]:
         return tuple(self.get_images())
+
+    def _prepare_reset(
+        self, seed: int | Sequence[int | None] | None, options: dict[str, Any] | None
+    ) -> Sequence[int | None]:
+        """Take the environments for the user's own steps. Returns each lane's seed."""
+        if options:
+            raise ValueError("reset options are not passed on: set them with a wrapper on each environment")
+        self.claim(self._token)
+        if isinstance(seed, Sequence):
+            return seed
+        return [None if seed is None else int(seed) + lane for lane in range(self.num_envs)]
+
+    def _require_own_reset(self) -> None:
+        require(
+            all(ownership.holder in (None, self._token) for ownership in self.ownerships),
+            "an agent or an evaluation has played these environments since your last reset(): call reset() first",
+        )
 
     def _batch(self, outcomes: list[Outcome]) -> tuple[Any, Array, Array, Array, Info]:
         observations, rewards, terminated, truncated, lane_infos = zip(*outcomes, strict=True)

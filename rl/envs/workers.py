@@ -71,6 +71,9 @@ class WorkerVecEnv(VecEnv):
     def call_first(self, method: str, *args: Any) -> Any:
         return self._scatter("call", {0: (method, *args)})[0]
 
+    def run_beside_first(self, function: Callable[..., Any], *args: Any) -> Any:
+        return self._scatter("run", {0: (function, *args)})[0]
+
     def get_images(self) -> list[Array | None]:
         return list(self._scatter("render", dict.fromkeys(range(self.num_envs))).values())
 
@@ -205,6 +208,8 @@ def _run(env: LocalVecEnv, command: str, arguments: dict[int, Any]) -> Iterator[
         yield from (start for _, start in env.begin(arguments))
     elif command == "call":
         yield env.call_first(*arguments[0])
+    elif command == "run":
+        yield env.run_beside_first(*arguments[0])
     elif command == "render_first":
         yield env.first_image()
     else:

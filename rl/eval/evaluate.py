@@ -11,21 +11,24 @@ from typing import Any
 
 import numpy as np
 import torch
+from gymnasium import spaces
 from torch import Tensor, nn
 
 from rl.common.limits import require_sizes
 from rl.common.machine import Device, resolve_device
 from rl.common.settings import Natural, checked
-from rl.common.spaces import space_tree
+from rl.common.spaces import Space, space_tree
 from rl.common.tree import Batch, Tree, leaves, tree_map
 from rl.common.validation import require
 from rl.data.acting import needs_state, parameters_of
 from rl.data.collector import Collector
 from rl.data.episodes import snapshot
+from rl.data.multi_agent_collector import MultiAgentCollector
 from rl.data.vector_collector import make_collector
 from rl.envs.ensure import EnvLike, ensure_vec_env
 from rl.envs.vector import VecEnv
 from rl.errors import UsageError
+from rl.eval.games import play_games
 from rl.files.atomic import atomic_file
 from rl.files.text import PathLike
 from rl.nn.layers import evaluation_mode
@@ -56,6 +59,9 @@ def rl_evaluate(
     such parameters. The result has `episode_lengths`, `episode_rewards`, `mean_length` and `mean_reward`;
     `success_rate` where the environment reports `is_success`; and with `save_info`, `info`, a list of infos for
     each episode. `outfile` is JSON for `.json`, and otherwise a file that `torch.load` opens.
+
+    In a multi-agent environment an episode is a whole game, and its reward the mean of its agents' returns. The result
+    also has their sum, in `team_rewards` and `mean_team_reward`, and by name `agent_rewards` and `mean_agent_rewards`.
     """
     if checked("nepisodes", nepisodes, Natural) == 0:
         return None
@@ -63,7 +69,7 @@ def rl_evaluate(
     with contextlib.ExitStack() as stack:
         partial = None if outfile is None else stack.enter_context(atomic_file(outfile))
         collector = stack.enter_context(playing(env, actor, device, seed, deterministic))
-        result = play(collector, int(nepisodes), collector.env.num_envs, save_info=save_info)
+        result = play(collector, int(nepisodes), collector.env.copies, save_info=save_info)
         if partial is not None:
             _write(result, partial)
     return result
@@ -82,7 +88,7 @@ def playing(
             device = actor.device
             _require_fit(actor, vec_env)
         masks = actor.use_action_masks if isinstance(actor, Policy) else True
-        act_fn = _act_fn(actor, device, seed, deterministic)
+        act_fn = _act_fn(actor, vec_env.single_action_space, device, seed, deterministic)
         with evaluation_mode(actor) if isinstance(actor, nn.Module) else contextlib.nullcontext():
             yield make_collector(vec_env, act_fn, device, seed, masks=masks and "action_mask" in parameters_of(actor))
     finally:
@@ -103,7 +109,7 @@ def evaluate_unless_endless(
     """For evaluations that nobody watches. None, with a warning, if an episode seems not to end."""
     try:
         with playing(env, policy, policy.device, seed, deterministic) as collector:
-            return play(collector, count, env.num_envs, save_info=save_info, between_steps=between_steps, patient=False)
+            return play(collector, count, env.copies, save_info=save_info, between_steps=between_steps, patient=False)
     except EndlessEpisode as error:
         warnings.warn(f"the evaluation is left out, because {error}", stacklevel=2)
         return None
@@ -120,6 +126,17 @@ def play(
     patient: bool = True,
 ) -> dict[str, Any]:
     """Episode i is played by lane i % `lanes`. A fixed quota keeps short episodes from crowding out long ones."""
+
+    def after_step(is_endless: bool) -> None:
+        if on_frame:
+            on_frame()
+        if between_steps:
+            between_steps()
+        if is_endless:
+            _report_long_episode(collector.env, patient)
+
+    if isinstance(collector, MultiAgentCollector):
+        return play_games(collector, count, lanes, save_info, on_frame, lambda age: after_step(age == ENDLESS_STEPS))
     next_episode = {lane: lane for lane in range(min(lanes, count))}
     finished, infos = {}, [list[dict[str, Any]]() for _ in range(count)]
     while next_episode:
@@ -128,12 +145,7 @@ def play(
             on_frame()
         collector.episodes = []
         step = collector.step(list(next_episode))
-        if on_frame:
-            on_frame()
-        if between_steps:
-            between_steps()
-        if collector.steps >= ENDLESS_STEPS and ENDLESS_STEPS in compress(collector.lengths, collector.running):
-            _report_long_episode(collector.env, patient)
+        after_step(collector.steps >= ENDLESS_STEPS and ENDLESS_STEPS in compress(collector.lengths, collector.running))
         for lane in step.lanes if save_info else ():
             infos[next_episode[lane]].append(snapshot(step.infos[lane]))
         for episode in collector.episodes:
@@ -156,25 +168,31 @@ def _report_long_episode(env: VecEnv, patient: bool) -> None:
     message = f"an episode has lasted {ENDLESS_STEPS:,} steps and may never end: give the environment a time_limit"
     if not patient:
         raise EndlessEpisode(message)
-    warnings.warn(message, stacklevel=4)
+    warnings.warn(message, stacklevel=5)
 
 
 def _act_fn(
-    actor: Callable[..., Any], device: torch.device, seed: int | None, deterministic: bool
+    actor: Callable[..., Any], space: Space, device: torch.device, seed: int | None, deterministic: bool
 ) -> Callable[..., Batch]:
     generator = torch.Generator(device).manual_seed(int(np.random.default_rng(seed).integers(2**63)))
     parameters, is_recurrent = parameters_of(actor), needs_state(actor)
     offered = {"deterministic": deterministic, "generator": generator}
     keywords = {name: value for name, value in offered.items() if name in parameters}
 
+    is_nested = isinstance(space, spaces.Dict | spaces.Tuple)
+    kinds = (dict, tuple) if is_nested else (Tensor, np.ndarray, np.generic, list, int, float)
+
     def act(obs: Tree, state: Tree = None, action_mask: Tensor | None = None) -> Batch:
         inputs = (obs, state) if is_recurrent or state is not None else (obs,)
         output = actor(*inputs, **keywords, **({} if action_mask is None else {"action_mask": action_mask}))
-        if isinstance(output, Mapping):
+        action: Any
+        if isinstance(output, Mapping) and isinstance(space, spaces.Dict) and output.keys() == space.keys():
+            action, state = dict(output), None
+        elif isinstance(output, Mapping):
             action, state = output.get("action"), output.get("state")
         else:
             action, state = getattr(output, "action", output), getattr(output, "state", None)
-        if not isinstance(action, Tensor | np.ndarray | np.generic | list | int | float):
+        if not isinstance(action, kinds):
             raise UsageError(f"actor must return the actions, or an object with .action, not {output!r:.80}")
         return {"action": action, "state": state}
 

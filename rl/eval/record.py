@@ -1,6 +1,7 @@
 """Records episodes to a video, frame by frame."""
 
 import contextlib
+import math
 import shutil
 import subprocess
 import tempfile
@@ -22,6 +23,7 @@ from rl.files.atomic import atomic_file
 from rl.files.text import PathLike
 
 FORMATS = ".mp4", ".gif", ".mkv", ".mov", ".avi"
+TINY_SIDE, ENLARGED_SIDE, THINNEST_SIDE, LONGEST_SIDE = 200, 400, 16, 4096  # in pixels
 CANT_RENDER = (
     "the environment gives no frames: if it can render, make it with render_mode='rgb_array'; render() must return "
     "an array of shape (height, width, 3)"
@@ -41,7 +43,8 @@ def rl_record(
 ) -> dict[str, Any] | None:
     """Record `nepisodes` episodes, one after the other, and return the statistics of `rl_evaluate`.
 
-    The video is H.264, or a GIF by its suffix. 0 episodes returns None and writes nothing.
+    The video is H.264, or a GIF by its suffix. Tiny frames are enlarged, with sharp pixels.
+    0 episodes returns None and writes nothing.
     """
     if checked("nepisodes", nepisodes, Natural) == 0:
         return None
@@ -78,12 +81,17 @@ class VideoWriter:
         self._process: subprocess.Popen[bytes] | None = None
         self._log: IO[bytes] = tempfile.TemporaryFile()  # noqa: SIM115  (a pipe could fill up and block ffmpeg)
         self._shape: tuple[int, ...] = ()
+        self._zoom = 1
 
     def write(self, frame: Any) -> None:
         pixels = _as_rgb(frame)
         if self._process is None:
-            self._shape, self._process = pixels.shape, self._start(*pixels.shape[:2])
+            height, width, _ = self._shape = pixels.shape
+            self._zoom = _zoom_for(height, width)
+            self._process = self._start(height * self._zoom, width * self._zoom)
         require(pixels.shape == self._shape, f"frames must keep one size, but {self._shape} became {pixels.shape}")
+        if self._zoom > 1:
+            pixels = pixels.repeat(self._zoom, axis=0).repeat(self._zoom, axis=1)
         assert self._process.stdin is not None
         try:
             self._process.stdin.write(pixels.data)
@@ -119,6 +127,13 @@ class VideoWriter:
         command = [find_ffmpeg(), "-y", "-loglevel", "error", *source, *codec, f"file:{self._path}"]
         # Ctrl-C must reach the trainer alone. If that is killed, ffmpeg ends with its input.
         return subprocess.Popen(command, stdin=subprocess.PIPE, stdout=self._log, stderr=self._log, **own_group())
+
+
+def _zoom_for(height: int, width: int) -> int:
+    """How many times to repeat each pixel. The number is even, as H.264 keeps one colour for each 2x2 block."""
+    short, long = sorted((height, width))
+    wanted = max(ENLARGED_SIDE / long if long < TINY_SIDE else 1, THINNEST_SIDE / short)
+    return 1 if wanted <= 1 else max(2 * min(math.ceil(wanted / 2), LONGEST_SIDE // (2 * long)), 1)
 
 
 def _as_rgb(frame: Any) -> Array:

@@ -110,7 +110,7 @@ def test_a_nan_action_never_reaches_the_environment():
 
 @pytest.mark.parametrize(
     ("changes", "name"),
-    [({"observation_space": spaces.Text(3)}, "Text"), ({"action_space": spaces.Dict(a=spaces.Discrete(2))}, "Dict")],
+    [({"observation_space": spaces.Text(3)}, "Text"), ({"action_space": spaces.Dict(a=spaces.Text(2))}, "Text")],
 )
 def test_unsupported_spaces_are_refused_by_name(changes, name):
     with pytest.raises(UsageError, match=f"of type {name}"):

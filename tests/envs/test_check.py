@@ -77,7 +77,7 @@ FAULTS = [
     ({"observe": lambda: np.array([0.001, 50])}, "warning", "--norm-obs"),
     ({"observe": lambda: ONES * 5000}, "warning", "--norm-obs"),
     ({"action_space": spaces.Box(-np.inf, np.inf, (1,))}, "warning", "unbounded"),
-    ({"action_space": spaces.Dict(a=spaces.Discrete(2))}, "error", "actions of type Dict"),
+    ({"action_space": spaces.Dict(a=spaces.Text(2))}, "error", "actions of type Text"),
     ({"observe": lambda: ONES * (1 + 1 / (1 + next(UNSEEDED)))}, "warning", "self.np_random"),
 ]
 

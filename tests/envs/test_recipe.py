@@ -6,6 +6,8 @@ from gymnasium import spaces
 
 from rl.data import RolloutDataManager
 from rl.envs import EnvRecipe
+from rl.envs.pictures import Pictures
+from rl.envs.wrappers import ClippedRewards
 from rl.errors import UsageError
 from rl.eval import rl_evaluate
 from tests.toys import counter, zero_act_fn, zero_actor
@@ -52,6 +54,73 @@ def test_rescaled_actions():
     env.reset()
     env.step(np.array([0.5], np.float32))
     assert env.action_space == spaces.Box(-1, 1, (1,)) and env.unwrapped.last_u == 1
+
+
+def taking(space):
+    return counter(action_space=space, step=lambda self, action: action)
+
+
+@pytest.mark.parametrize(
+    ("space", "expected"),
+    [
+        (spaces.Box(0, 10, (1,), np.int64), [0, 4, 5, 10]),
+        (spaces.Box(0, 200, (1,), np.uint8), [0, 80, 100, 200]),
+        (spaces.Box(-100, 100, (1,), np.int8), [-100, -20, 0, 100]),
+        (spaces.Box(3, 3, (1,)), [3, 3, 3, 3]),
+        (spaces.Box(0.1, 0.7, (1,)), [0.1, 0.34, 0.4, 0.7]),
+        (spaces.Box(-6e4, 6e4, (1,), np.float16), [-6e4, -12e3, 0, 6e4]),
+    ],
+)
+def test_rescaled_actions_are_in_the_environments_space(space, expected):
+    nested = spaces.Dict(kind=spaces.Discrete(2), amounts=spaces.Tuple([space]))
+    env = EnvRecipe(f"{__name__}:taking", args={"space": nested}, rescale_actions=True)()
+    taken = [env.step({"kind": 1, "amounts": (np.array([value], np.float32),)}) for value in (-1, -0.2, 0, 1)]
+    assert all(action in nested and action["kind"] == 1 for action in taken)
+    assert [action["amounts"][0].item() for action in taken] == pytest.approx(expected, rel=1e-3)
+    unit = env.action_space["amounts"][0]
+    assert (unit.low, unit.high, unit.dtype.kind) == (-1, 1, "f")
+
+
+def test_a_box_of_three_whole_numbers_keeps_its_type():
+    env = EnvRecipe(f"{__name__}:taking", args={"space": spaces.Box(0, 2, (3,), np.int64)}, rescale_actions=True)()
+    assert env.action_space == spaces.Box(-1, 1, (3,), np.int64) and env.step([-1, 0, 1]).tolist() == [0, 1, 2]
+
+
+def test_a_stack_of_an_array_that_the_environment_reuses():
+    env = EnvRecipe("tests.toys:ReusingCounter", frame_stack=2)()
+    env.reset()
+    assert env.step(np.zeros(1))[0].tolist() == [[0], [1]]
+
+
+def test_goal_rewards_are_clipped_like_the_real_ones():
+    env = ClippedRewards(counter(compute_reward=lambda self, achieved, desired, info: achieved - desired))
+    assert env.get_wrapper_attr("compute_reward")(np.array([0.0, 4.5]), 5, {}).tolist() == [-1, -0.5]
+
+
+def showing(space):
+    space.seed(0)
+    obs = space.sample()
+    return counter(observation_space=space, observe=lambda self: obs)
+
+
+def test_pictures_inside_an_observation_are_as_gymnasium_makes_them():
+    picture, table = spaces.Box(0, 255, (20, 30, 3), np.uint8), spaces.Box(0, 255, (2, 3), np.uint8)
+    space = spaces.Dict(last=picture, rest=spaces.Tuple([spaces.Box(0, 255, (3, 20, 30), np.uint8), table]))
+    env = EnvRecipe(f"{__name__}:showing", args={"space": space}, resize=(8, 12), grayscale=True)()
+    obs, raw = env.reset()[0], env.unwrapped.observe()
+    theirs = gym.wrappers.GrayscaleObservation(resized := gym.wrappers.ResizeObservation(showing(picture), (8, 12)))
+    for ours, given in (obs["last"], raw["last"]), (obs["rest"][0], raw["rest"][0].transpose(1, 2, 0)):
+        assert np.array_equal(ours, theirs.observation(resized.observation(given)))
+    assert obs in env.observation_space and obs["rest"][1] is raw["rest"][1]
+
+
+def test_resizing_what_looks_like_codes_gets_a_warning():
+    with pytest.warns(UserWarning, match="codes and not pixels"):
+        Pictures(camera(), (8, 8), False).observation(np.full((20, 30, 3), 5, np.uint8))
+
+
+def test_resize_sets_the_size_of_atari_frames():
+    assert EnvRecipe("ALE/Pong-v5", resize=(42, 48))().reset()[0].shape == (4, 42, 48)
 
 
 def test_clipped_rewards_are_learned_and_raw_ones_reported():

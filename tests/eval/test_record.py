@@ -36,7 +36,7 @@ def test_episodes_follow_one_another(tmp_path, monkeypatch, name, encoding):
     assert len(os.listdir((tmp_path / name).parent)) == 1
 
 
-ORANGE = np.broadcast_to(np.array([255, 128, 0], np.uint8), (15, 21, 3))
+ORANGE = np.broadcast_to(np.array([255, 128, 0], np.uint8), (17, 201, 3))
 
 
 @pytest.mark.parametrize(
@@ -54,7 +54,18 @@ ORANGE = np.broadcast_to(np.array([255, 128, 0], np.uint8), (15, 21, 3))
 def test_frames_of_odd_size_and_any_type(tmp_path, frame, colour):
     rl_record(showing(lambda self: frame), zero_actor, 1, tmp_path / "video.mp4")
     _, frames = read(tmp_path / "video.mp4")
-    assert frames.shape == (3, 16, 22, 3) and frames[1, 6, 8] == pytest.approx(colour, abs=10)
+    assert frames.shape == (3, 18, 202, 3) and frames[1, 6, 8] == pytest.approx(colour, abs=10)
+
+
+@pytest.mark.parametrize(
+    ("name", "shape", "zoom"), [("a.mp4", (10, 10), 40), ("a.gif", (7, 5), 58), ("a.mp4", (1, 210), 16)]
+)
+def test_tiny_frames_are_enlarged_with_sharp_pixels(tmp_path, name, shape, zoom):
+    board = (np.indices(shape).sum(0) % 2 * 255).astype(np.uint8)
+    rl_record(showing(lambda self: board, 1), zero_actor, 1, tmp_path / name)
+    frame = read(tmp_path / name)[1][0, ..., 0]
+    expected = np.kron(board, np.ones((zoom, zoom), int))
+    assert frame.shape == expected.shape and np.abs(frame - expected).max() < 40
 
 
 @pytest.mark.parametrize("workers", [0, 1])
