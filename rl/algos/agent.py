@@ -125,6 +125,11 @@ class Agent(Generic[ConfigT, PolicyT]):
         self._own_env = None if self.env is env else self.env
         try:
             self._check_spaces(self.env.single_observation_space, self.env.single_action_space)
+            require(
+                self.peers.size == 1 or not self.env.traits.agents,
+                "ranks must make equal numbers of updates, but agents come and go: "
+                "train a multi-agent environment in one process, with workers",
+            )
             if config.bfloat16 == "auto":
                 has_cnn = has_image_encoder(self.env.single_observation_space, config, self.networks)
                 config = self.config = dataclasses.replace(config, bfloat16=has_cnn and has_bfloat16(self.device))
@@ -264,7 +269,7 @@ class Agent(Generic[ConfigT, PolicyT]):
         )
         can_be_made = all(map(is_source, env if isinstance(env, list | tuple) else [env]))
         workers = self.config.workers if can_be_made else 0
-        new = ensure_copies(env, self.env.num_envs, workers=workers)
+        new = ensure_copies(env, self.env.copies, workers=workers)
         before = dict(vars(self))
         try:
             require_same_spaces((self.policy.observation_space, self.policy.action_space), new)
@@ -276,7 +281,7 @@ class Agent(Generic[ConfigT, PolicyT]):
             if new is not env:
                 new.close()
             raise
-        self.data, self.config = data, dataclasses.replace(self.config, num_envs=new.num_envs, workers=workers)
+        self.data, self.config = data, dataclasses.replace(self.config, num_envs=new.copies, workers=workers)
         self.set_env_count += 1
         fit_compiler_to_data(self)
         for part in () if keep_optimizers else optimizers_of(self):
@@ -332,7 +337,7 @@ class Agent(Generic[ConfigT, PolicyT]):
 
     def _note_masks(self) -> None:
         """The policy has trained with masks. It needs them as an input, unless it finds them in its observations."""
-        if not self.policy.observes_mask:
+        if not (self.policy.observes_mask and self.data.collector.mask_is_observed):
             self.policy.was_masked.fill_(True)
 
     def _acting(self) -> contextlib.AbstractContextManager[None]:

@@ -12,7 +12,7 @@ class AgentConfig(NetworkConfig):
     """The settings of every algorithm."""
 
     num_envs: Count | None = None
-    """How many environments to make from an id or a factory. None is one, or as many as were given."""
+    """How many environments, or copies of a multi-agent one, to make. None is one, or as many as were given."""
     workers: Natural = 0
     """How many processes share the environments. 0 steps them in this one."""
     lr: Positive | Schedule = 3e-4

@@ -97,6 +97,11 @@ def to_tensors(tree: Tree, device: torch.device = CPU) -> Tree:
     return tree.to(device)
 
 
+def concatenate(batches: list[Tree]) -> Tree:
+    """`torch.cat` for features, which nest like the observation where the encoder is not shared."""
+    return tree_map(lambda *parts: torch.cat(parts), *batches)
+
+
 def detach(tree: Tree) -> Tree:
     """`Tensor.detach` for features, which nest like the observation where the encoder is not shared."""
     return tree_map(torch.Tensor.detach, tree)

@@ -1,8 +1,9 @@
 """Policies, critics, their parts, distributions and the optimiser."""
 
-from rl.common.tree import detach
+from rl.common.tree import concatenate, detach
 from rl.nn.actor_critic import ActorCritic, Evaluation
 from rl.nn.architecture import Architecture, Networks
+from rl.nn.batch_renorm import BatchRenorm
 from rl.nn.distributions import Categorical, Gaussian, Hybrid, SquashedGaussian
 from rl.nn.encoders import ImageEncoder, make_encoder
 from rl.nn.layers import evaluation_mode, mlp
@@ -26,6 +27,7 @@ __all__ = [
     "ActorCritic",
     "Adam",
     "Architecture",
+    "BatchRenorm",
     "Categorical",
     "CategoricalPolicy",
     "Critics",
@@ -44,6 +46,7 @@ __all__ = [
     "SquashedGaussian",
     "SquashedGaussianPolicy",
     "Target",
+    "concatenate",
     "detach",
     "evaluation_mode",
     "make_encoder",
