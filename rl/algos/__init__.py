@@ -3,6 +3,7 @@
 from rl.algos.agent import Agent, AgentConfig
 from rl.algos.checks import only_with
 from rl.algos.compiled import compilable
+from rl.algos.demos import demo_log_prob, with_demo_rows
 from rl.algos.off_policy import OffPolicyAgent, OffPolicyConfig, td_loss
 from rl.algos.on_policy import OnPolicyAgent, OnPolicyConfig
 
@@ -14,6 +15,8 @@ __all__ = [
     "OnPolicyAgent",
     "OnPolicyConfig",
     "compilable",
+    "demo_log_prob",
     "only_with",
     "td_loss",
+    "with_demo_rows",
 ]

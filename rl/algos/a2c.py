@@ -1,5 +1,6 @@
 """Advantage actor-critic: the synchronous form of Mnih et al. (2016)."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 from torch import Tensor
@@ -38,7 +39,7 @@ class A2C(OnPolicyAgent[A2CConfig]):
     config_class = A2CConfig
 
     def update(self) -> dict[str, float]:
-        (batch,) = self.data.sampler()
+        (batch,) = self.batches()
         self.take_gradient_step(batch)
         return self.finish_update()
 
@@ -46,6 +47,10 @@ class A2C(OnPolicyAgent[A2CConfig]):
     def take_gradient_step(self, batch: Batch) -> None:
         """Learn from one rollout."""
         self.optimizer.minimize(self.loss(batch, self.policy.evaluate(batch)))
+
+    def batches(self) -> Iterator[Batch]:
+        """The whole rollout, as one batch."""
+        return self.data.sampler()
 
     def loss(self, batch: Batch, evaluation: Evaluation) -> Tensor:
         """The loss of one rollout. Override it to add a term."""

@@ -1,5 +1,6 @@
 """Connects an agent to the compiler."""
 
+import dataclasses
 import functools
 import hashlib
 import inspect
@@ -9,12 +10,14 @@ from typing import TYPE_CHECKING, Any, TypeVar, cast
 import torch
 
 from rl.algos.checks import users_classes
+from rl.algos.config import AgentConfig
 from rl.common.validation import require
+from rl.compiling.backend import obstacle
 from rl.compiling.compiler import ACTING, Compiler
 from rl.compiling.numbers import this_thread
 
 if TYPE_CHECKING:
-    from rl.algos.agent import AgentConfig, AnyAgent
+    from rl.algos.agent import AnyAgent
 
 Method = TypeVar("Method", bound=Callable[..., Any])
 REPLAY_STEPS_TO_GAIN, ROLLOUT_STEPS_TO_GAIN = 30_000, 75_000
@@ -76,11 +79,13 @@ def compiler_of(agent: "AnyAgent") -> Compiler | None:
     return agent._compiler
 
 
-def gains_from_compiling(algo: "type[AnyAgent]", config: "AgentConfig", steps: int, device: torch.device) -> bool:
+def gains_from_compiling(algo: "type[AnyAgent]", config: AgentConfig, steps: int, device: torch.device) -> bool:
     """Whether a run of `steps` takes enough gradient steps to win back the half minute that compiling takes."""
     settings, envs = vars(config), config.num_envs or 1
     if device.type not in ("cpu", "cuda") or not has_compilable_step(algo):
         return False
+    if "held_out_share" in settings:  # an offline algorithm, whose steps are gradient steps
+        return steps >= REPLAY_STEPS_TO_GAIN
     if "buffer_size" in settings:
         period, each_update = settings["update_period"], settings["gradient_steps"]
         per_transition = each_update / (period * envs) if period and each_update else 0.0 if each_update else 1.0
@@ -88,6 +93,17 @@ def gains_from_compiling(algo: "type[AnyAgent]", config: "AgentConfig", steps: i
     rollout = (settings.get("rollout_length") or 0) * envs
     batch = min(config.batch_size or rollout, rollout) or config.batch_size
     return bool(batch and steps * settings.get("epochs", 1) / batch >= ROLLOUT_STEPS_TO_GAIN)
+
+
+def compiled_if_it_pays(algo: "type[AnyAgent]", config: Any, steps: int, device: torch.device) -> tuple[Any, str]:
+    """The config, and a line that explains it. A class whose config declares `compile` decides for itself."""
+    is_ours = config.__dataclass_fields__["compile"] is AgentConfig.__dataclass_fields__["compile"]
+    if not is_ours or config.compile or not gains_from_compiling(algo, config, steps, device):
+        return config, ""
+    if problem := obstacle(device):
+        return config, f"{problem}; running eagerly"
+    remark = "compiling the gradient step, which pays in a run this long; --no-compile turns that off"
+    return dataclasses.replace(config, compile=True), remark
 
 
 def fit_compiler_to_data(agent: "AnyAgent") -> None:

@@ -47,6 +47,7 @@ class DDPG(OffPolicyAgent[ConfigT, DeterministicPolicy]):
 
     def build(self, architecture: Architecture) -> None:
         only_with(self.config, self.config.noise == "ou", 'noise="ou"', "noise_theta")
+        only_with(self.config, self.config.noise == "gaussian", 'noise="gaussian"', "noise_color")
         self.critics = self.place(Critics(architecture, self.policy, self.num_critics))
         self.actor_optimizer = self.make_optimizer(self.policy.actor.parameters())
         self.critic_optimizer = self.make_optimizer(self.critics.parameters())
@@ -59,7 +60,11 @@ class DDPG(OffPolicyAgent[ConfigT, DeterministicPolicy]):
         return data
 
     def explore(self, features: Tree) -> Tensor:
-        noise = self.noise.sample(self.current(self.config.noise_std), self.data.starting, self.generator)
+        std = self.current(self.config.noise_std)
+        if self.config.noise_color:
+            noise = std * self.draw_noise()
+        else:
+            noise = self.noise.sample(std, self.data.starting, self.generator)
         action: Tensor = self.acting_policy.actor(features).tanh()
         return (action + noise).clamp(-1, 1)
 

@@ -7,9 +7,10 @@ import torch
 from torch import Tensor
 from torch.nn.functional import mse_loss
 
-from rl.algos import OnPolicyAgent, OnPolicyConfig, compilable
+from rl import LinearSchedule
+from rl.algos import OnPolicyAgent, OnPolicyConfig, compilable, demo_log_prob, with_demo_rows
 from rl.nn import Evaluation
-from rl.types import Batch, Count, Positive, Schedule
+from rl.types import Batch, Count, NonNegative, Positive, Schedule
 
 __all__ = ["PPO", "PPOConfig", "approximate_kl", "clipped_surrogate_loss", "value_loss"]
 
@@ -28,6 +29,8 @@ class PPOConfig(OnPolicyConfig):
     """How far a value may move from the one in the rollout before it stops being rewarded."""
     target_kl: Positive | None = None
     """End an update early once a minibatch's KL divergence is over 1.5 times this."""
+    cloning_coef: NonNegative | Schedule = LinearSchedule(1.0, 0.0, 50_000)  # noqa: RUF009
+    """With demos, the weight of their negative log-likelihood. `rl train` lets it fade over half of the run."""
 
 
 def clipped_surrogate_loss(ratio: Tensor, advantage: Tensor, clip_range: float) -> Tensor:
@@ -54,6 +57,7 @@ class PPO(OnPolicyAgent[PPOConfig]):
 
     name = "ppo"
     config_class = PPOConfig
+    learns_from_demos = True
 
     def update(self) -> dict[str, float]:
         log_ratios: list[Tensor] = []
@@ -74,13 +78,17 @@ class PPO(OnPolicyAgent[PPOConfig]):
         evaluation = self.policy.evaluate(batch)
         with torch.no_grad():
             log_ratio, entropy = evaluation.log_prob - batch["log_prob"], evaluation.distribution.entropy()
-        self.optimizer.minimize(self.loss(batch, evaluation))
+        loss = self.loss(batch, evaluation)
+        if "cloning_batch" in batch:
+            loss = loss + self.cloning_loss(batch["cloning_batch"])
+        self.optimizer.minimize(loss)
         return log_ratio, entropy
 
     def batches(self) -> Iterator[Batch]:
         """The rollout in shuffled minibatches, `epochs` times over."""
         for _ in range(self.config.epochs):
-            yield from self.data.sampler()
+            for batch in self.data.sampler():
+                yield with_demo_rows(self, batch)
 
     def loss(self, batch: Batch, evaluation: Evaluation) -> Tensor:
         """The loss of one minibatch. Override it to add a term, or to look at each minibatch."""
@@ -94,6 +102,12 @@ class PPO(OnPolicyAgent[PPOConfig]):
         if entropy_coef := self.current(config.entropy_coef):
             loss = loss - entropy_coef * evaluation.distribution.entropy().mean()
         return loss
+
+    def cloning_loss(self, demos: Batch) -> Tensor:
+        """-c E[log pi(a|s)] over demonstrated steps"""
+        loss = -demo_log_prob(self.policy, demos).mean()
+        self.record(cloning_loss=loss)
+        return self.current(self.config.cloning_coef) * loss
 
     def _moved_too_far(self, batch: Batch) -> bool:
         limit = self.config.target_kl

@@ -10,17 +10,22 @@ from typing import Any
 from rl.algos.a2c import A2C
 from rl.algos.agent import Agent, AgentConfig
 from rl.algos.agent import AnyAgent as AnyAgent
+from rl.algos.crossq import CrossQ
 from rl.algos.ddpg import DDPG
 from rl.algos.discrete_sac import DiscreteSAC
 from rl.algos.dqn import DQN
 from rl.algos.ppo import PPO
 from rl.algos.sac import SAC
 from rl.algos.td3 import TD3
+from rl.algos.tqc import TQC
 from rl.common.settings import checked
 from rl.common.validation import require, suggest
 from rl.envs.recipe import import_user_module
 
-ALGORITHMS: dict[str, type[AnyAgent]] = {algo.name: algo for algo in (PPO, A2C, DDPG, TD3, SAC, DiscreteSAC, DQN)}
+ALGORITHMS: dict[str, type[AnyAgent]] = {
+    algo.name: algo for algo in (PPO, A2C, DDPG, TD3, SAC, TQC, CrossQ, DiscreteSAC, DQN)
+}
+BUILT_IN: dict[str, type[AnyAgent]] = dict(ALGORITHMS)
 DEFAULT_STEPS = 100_000
 
 
@@ -28,9 +33,10 @@ def algorithm(algo: type[AnyAgent] | str) -> type[AnyAgent]:
     """The class for one of our names, or for `module:Class`."""
     if not isinstance(algo, type) and ":" not in str(algo):
         key = str(algo).lower().replace("_", "-")
-        hint = suggest(key, ALGORITHMS)
-        require(key in ALGORITHMS, f"unknown algorithm {algo!r}: {hint}" + ", or module:Class" * (hint[-1] != "?"))
-        return ALGORITHMS[key]
+        require(key != "auto", "auto has no class and no preset, since it looks at the environment: use rl.auto")
+        hint = suggest(key, [*BUILT_IN, "auto"])
+        require(key in BUILT_IN, f"unknown algorithm {algo!r}: {hint}" + ", or module:Class" * (hint[-1] != "?"))
+        return BUILT_IN[key]
     found: Any = _import_class(algo) if isinstance(algo, str) else algo
     require(
         isinstance(found, type) and issubclass(found, Agent),

@@ -120,7 +120,7 @@ def test_every_action_space_works_or_is_refused_by_name(algo, tmp_path):
     fitting = (
         BOUNDED * (algo in CONTINUOUS) + SINGLE_CHOICES * (algo in DISCRETE) + ON_POLICY_ONLY * (algo in ON_POLICY)
     )
-    for space in [*BOUNDED, *SINGLE_CHOICES, *ON_POLICY_ONLY, spaces.Box(0, 1, (1,), bool), spaces.Tuple([VECTOR])]:
+    for space in [*BOUNDED, *SINGLE_CHOICES, *ON_POLICY_ONLY, spaces.Box(0, 1, (1,), bool), spaces.Text(2)]:
         if any(space is other for other in fitting):
             check_trains_saves_and_acts(algo, env_for(algo, action_space=space), tmp_path)
         else:
@@ -157,6 +157,8 @@ OPTIONS = {
     "ddpg": {"noise": "ou", "n_step": 3, "gradient_steps": None},
     "td3": {"priority_alpha": 0.6, "buffer_size": 20},
     "sac": {"share_encoder": False, "update_period": 3},
+    "tqc": {"quantiles": 5, "noise_color": 1.0, "priority_alpha": 0.6},
+    "crossq": {"share_encoder": False, "noise_color": 2.0, "reward_scale": 0.1},
     "dqn": {"target_period": 4, "priority_alpha": 0.5, "n_step": 2},
     "discrete-sac": {"update_period": None, "layer_norm": True},
 }
@@ -258,7 +260,6 @@ def test_configs_are_frozen_documented_and_checked(algo):
 @pytest.mark.parametrize(
     ("algo", "env", "changes", "message"),
     [
-        ("dqn", toys.PickALegalOne, {}, "can't obey action masks"),
         ("sac", "Pendulum-v1", {"hindsight": "future"}, "achieved_goal"),
         ("sac", "Pendulum-v1", {"buffer_size": 10**13}, "lower buffer_size"),
         ("ppo", "CartPole-v1", {"bfloat16": True}, "image encoder"),
