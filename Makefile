@@ -4,7 +4,7 @@ LOWEST := .venv-lowest
 BIN := $(VENV)/bin
 PIP := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 
-.PHONY: demo test wheel-check compile-check lowest-check windows-check bench
+.PHONY: demo test wheel-check compile-check lowest-check windows-check third-party-check bench
 
 # Trains PPO on CartPole, evaluates it and writes a video.
 demo: $(VENV)/.core
@@ -31,7 +31,7 @@ compile-check: $(VENV)/.dev
 lowest-check:
 	test -x $(LOWEST)/bin/python || $(PYTHON) -m venv $(LOWEST)
 	$(LOWEST)/bin/python .ci/lowest_bounds.py $(PINS) >$(LOWEST)/bounds.txt
-	$(LOWEST)/bin/python -m pip install --quiet --constraint $(LOWEST)/bounds.txt --editable ".[dev]"
+	$(LOWEST)/bin/python -m pip install --quiet --constraint $(LOWEST)/bounds.txt --editable ".[test]"
 	$(LOWEST)/bin/pytest -q -ra $(TESTS)
 
 # Runs Windows' own Python under Wine. PARTS="readme resume" runs only those: see docs/platforms.md.
@@ -41,6 +41,10 @@ windows-check: .windows/installed
 .windows/installed: .ci/windows_install.sh pyproject.toml constraints.txt
 	timeout 1200 .ci/windows_install.sh $(PYTHON)
 	touch $@
+
+# Installs other people's environments beside ours, and trains, resumes, evaluates and records each. ONLY="minigrid mpe2" runs those.
+third-party-check: $(VENV)/.core
+	$(BIN)/python .ci/third_party.py $(ONLY)
 
 # Installs what benchmarks/ needs.
 bench: $(VENV)/.core

@@ -20,6 +20,8 @@ SUITE = [
     *("tests/files", "tests/common", "tests/eval/test_record.py", "tests/eval/test_plots.py", "tests/envs/screen"),
     *("tests/envs/test_monitor.py", "tests/envs/torcs/test_client.py"),
 ]
+# Under Wine 8, torch crashes while it reports a device name that it doesn't know.
+LEFT_OUT = ["--deselect", "tests/common/test_machine.py::test_a_device_that_is_not_there_is_an_error[gpu]"]
 # Wine 8 can crash when a variable is removed from the environment, as pytest does after each test.
 PYTEST = "import pytest, _pytest.runner as r; r._update_current_test_var = lambda *_: None; exit(pytest.main())"
 # A test that hangs ends the run with its stack.
@@ -29,7 +31,7 @@ SECONDS = int(os.environ.get("WINDOWS_CHECK_SECONDS", 1800))  # for each of the 
 
 def pytest(arguments: list[str], variables: dict[str, str]) -> bool:
     started = time.monotonic()
-    command = ["wine", str(HOME / "python/python.exe"), "-u", "-c", PYTEST, "-ra", *OPTIONS]
+    command = ["wine", str(HOME / "python/python.exe"), "-u", "-c", PYTEST, "-ra", *OPTIONS, *LEFT_OUT]
     # Through a pipe, since Python under Wine can't take over a file or a terminal as its output.
     with subprocess.Popen(["cat"], stdin=subprocess.PIPE) as relay:
         streams = {"stdin": subprocess.DEVNULL, "stdout": relay.stdin, "stderr": relay.stdin}
