@@ -7,16 +7,18 @@ if TYPE_CHECKING:
     from rl.common.settings import LinearSchedule
     from rl.eval import rl_evaluate, rl_record
     from rl.run.algorithms import preset
+    from rl.run.auto.choice import auto
     from rl.run.checkpoints import load, load_policy, save
     from rl.run.train import train
 
 __version__ = "0.1.0"
-__all__ = ["LinearSchedule", "load", "load_policy", "preset", "rl_evaluate", "rl_record", "save", "train"]
+__all__ = ["LinearSchedule", "auto", "load", "load_policy", "preset", "rl_evaluate", "rl_record", "save", "train"]
 
 _HOMES = {
     "LinearSchedule": "rl.common.settings",
     **dict.fromkeys(["rl_evaluate", "rl_record"], "rl.eval"),
     **dict.fromkeys(["load", "load_policy", "save"], "rl.run.checkpoints"),
+    "auto": "rl.run.auto.choice",
     "preset": "rl.run.algorithms",
     "train": "rl.run.train",
 }
@@ -26,7 +28,7 @@ def __getattr__(name: str) -> Any:
     # On first use, so that importing one algorithm doesn't load every layer above it.
     if name in __all__:
         return getattr(importlib.import_module(_HOMES[name]), name)
-    if name in ("algos", "data", "envs", "errors", "eval", "nn", "run", "types"):
+    if name in ("algos", "continual", "data", "envs", "errors", "eval", "nn", "run", "types"):
         return importlib.import_module(f"rl.{name}")
     raise AttributeError(f"module 'rl' has no attribute {name!r}")
 

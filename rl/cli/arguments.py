@@ -8,13 +8,14 @@ from typing import Any, NoReturn, get_args, get_type_hints
 
 from rl.algos.agent import AnyAgent
 from rl.cli.quoting import command_line
-from rl.common.settings import Natural, Settings, checked, field_docs, our_name
+from rl.common.settings import Natural, Settings, checked, field_docs, our_name, setting_to_json
 from rl.common.validation import require, suggest
 from rl.envs.ensure import EnvLike
 from rl.envs.recipe import EnvRecipe
 from rl.errors import UsageError
 from rl.run.description import ClassNeeded, EnvNeeded, stored_algorithm, stored_env
 from rl.run.env_arguments import from_json, is_unsaved
+from rl.run.train_config import TrainConfig
 
 WRAPPER_SETTINGS = {field.name: field for field in dataclasses.fields(EnvRecipe) if field.name not in ("id", "args")}
 
@@ -131,6 +132,23 @@ def _require_named(args: argparse.Namespace, flags: Sequence[str]) -> None:
 def setting_kinds(settings: type[Settings], leave_out: Iterable[str] = ()) -> dict[str, Any]:
     hints = get_type_hints(settings)
     return {field.name: hints[field.name] for field in dataclasses.fields(settings) if field.name not in leave_out}
+
+
+def setting_groups(*agent_configs: type[Settings]) -> list[dict[str, Any]]:
+    """The types of the agent's, the preprocessing's and the loop's settings, by name."""
+    agent = {name: kind for config in agent_configs for name, kind in setting_kinds(config).items()}
+    return [agent, setting_kinds(EnvRecipe, leave_out=("id", "args")), setting_kinds(TrainConfig)]
+
+
+def setting_flags(values: Mapping[str, Any]) -> list[str]:
+    """The flags from which `read_setting_flags` reads `values`."""
+    words = []
+    for name, value in values.items():
+        if isinstance(stored := setting_to_json(value), bool):
+            words.append(flag(name if stored else f"no_{name}"))
+        else:
+            words += [flag(name), *(map(str, stored) if isinstance(stored, list) else [_as_text(stored)])]
+    return words
 
 
 def flag(name: str) -> str:

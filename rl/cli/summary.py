@@ -17,6 +17,12 @@ def summary(result: Mapping[str, Any], env: VecEnv) -> str:
         f"over {len(rewards)} episode{'s' * (len(rewards) > 1)}",
         f"mean length {result['mean_length']:.1f}",
     ]
+    if "team_rewards" in result:
+        returns = result["mean_agent_rewards"]
+        parts[0] = parts[0].replace("mean return", "mean return per agent")
+        parts.append(f"team return {result['mean_team_reward']:.2f}")
+        each = [f"{agent} {value:.2f}" for agent, value in returns.items()]
+        parts += each if len(each) <= 10 else ["each agent's with --json"]
     if "success_rate" in result:
         parts.append(f"success rate {result['success_rate']:.0%}")
     for key in env.metadata.get("info_keys", ()):

@@ -36,7 +36,7 @@ class Evaluator:
         self._agent, self._deterministic, self._video_folder = agent, deterministic, video_folder
         self._period: int = checked("period", period, Count)
         self._episodes: int = checked("episodes", episodes, Count)
-        self._env = ensure_copies(env, min(episodes, agent.env.num_envs))
+        self._env = ensure_copies(env, min(episodes, agent.env.copies))
         self._owns_env = self._env is not env
         with contextlib.ExitStack() as on_failure:
             on_failure.callback(self.close)
@@ -66,8 +66,8 @@ class Evaluator:
                 return {}
             if self._video_folder is not None:
                 rl_record(self._env, policy, 1, Path(self._video_folder, f"{self.evaluated_steps:010d}.mp4"), **options)
-        names = {"mean_reward": "eval_reward", "mean_length": "eval_length", "success_rate": "eval_success_rate"}
-        return {name: result[key] for key, name in names.items() if key in result}
+        names = "mean_reward", "mean_length", "success_rate", "mean_team_reward"
+        return {f"eval_{name.removeprefix('mean_')}": result[name] for name in names if name in result}
 
     def close(self) -> None:
         """Close the environments that it made."""

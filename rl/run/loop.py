@@ -13,6 +13,7 @@ from rl.algos.on_policy import OnPolicyAgent
 from rl.common.validation import require
 from rl.data.episodes import Episode
 from rl.errors import DivergenceError, EnvError
+from rl.run.advice import Advisor
 from rl.run.background import BackgroundLearner
 from rl.run.checkpoint_format import CHECKPOINTS, numbered_checkpoints
 from rl.run.checkpointer import Checkpointer
@@ -73,6 +74,7 @@ class Loop:
             keep=config.keep_checkpoints,
             save_buffer=config.save_buffer,
         )
+        self.advisor = Advisor(agent)
         self.bar = None
         if config.progress and is_first:
             self.bar = stack.enter_context(contextlib.closing(ProgressBar(agent, steps)))
@@ -143,6 +145,7 @@ class Loop:
             metrics = self.learner.update()
             del agent.episodes[: len(held)], held[:]
             self.logger.add(metrics)
+        self.advisor.add()
         agent.episodes.clear()
         self._note_safe_time()
         if self._may_pause():
@@ -226,7 +229,7 @@ class Loop:
         target = self.config.target_reward
         reached = bool(result and target is not None and result["eval_reward"] >= target)
         with self.signals.interruptible(False):
-            if result and self.checkpointer:
+            if result and "eval_reward" in result and self.checkpointer:
                 self.checkpointer.save_if_best(result["eval_reward"])
             self._write_row(**result or {})
             if reached and self.out:
@@ -262,6 +265,8 @@ class Loop:
         before = self.logger.latest
         with self.signals.interruptible(False):
             self.logger.write(**extra)
+            if self.logger.latest is not before:
+                self.advisor.look(self.logger.latest)
             is_wanted = self.logger.latest is not before and self.agent.peers.rank == 0 and self.failure is None
             if self.on_metrics and is_wanted:
                 try:

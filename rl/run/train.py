@@ -58,6 +58,7 @@ def run_training(
     eval_env: EnvLike = None,
     on_metrics: Callable[[dict[str, float]], object] | None = None,
     remark: str = "",
+    make_evaluator: Callable[[TrainConfig], Evaluator | None] | None = None,
 ) -> dict[str, float]:
     """`remark` is shown with the progress, once nothing has been refused."""
     require(isinstance(agent, Agent), f"train takes an agent, such as PPO(env), not {type(agent).__name__}")
@@ -73,7 +74,7 @@ def run_training(
         signals = stack.enter_context(StopSignals())
         if agent.device.type == "cuda":
             stack.enter_context(_deterministic_convolutions())
-        if evaluator := _make_evaluator(agent, eval_env, folder, config):
+        if evaluator := make_evaluator(config) if make_evaluator else _make_evaluator(agent, eval_env, folder, config):
             stack.callback(evaluator.close)
         if folder and agent.peers.rank == 0:
             stack.enter_context(locked(folder))
@@ -129,10 +130,10 @@ def _futile_settings(agent: AnyAgent, steps: int, folder: Path | None) -> Iterat
             f"this run would never learn in its {steps:,} steps, because an update comes only every {collection:,}, "
             f"so it goes on until then: lower {period} or num_envs, or give more steps"
         )
-    if isinstance(lr, LinearSchedule) and lr.end == 0 and steps > 1.05 * lr.steps:
+    if isinstance(lr, LinearSchedule) and lr.end == 0 and (scheduled := steps - agent.schedule_start) > 1.05 * lr.steps:
         yield (
-            f"lr is 0 from step {lr.steps:,} on, so the rest of the {steps:,} steps teach nothing: "
-            f"give a longer schedule, as in --lr {lr.start:g}:0:{steps}"
+            f"lr is 0 from step {lr.steps:,} on, so the rest of the {scheduled:,} steps teach nothing: "
+            f"give a longer schedule, as in --lr {lr.start:g}:0:{scheduled}"
         )
 
 

@@ -1,0 +1,37 @@
+"""`auto` in place of an algorithm's name."""
+
+import argparse
+
+from rl.cli import arguments
+from rl.cli.quoting import command_line
+from rl.common.limits import require_sizes
+from rl.run import launch
+from rl.run.auto.choice import Choice, choose
+from rl.run.auto.rules import CANDIDATES, DEFAULT_STEPS
+from rl.run.config_file import read_config
+from rl.run.train_config import TrainConfig
+
+AUTO = "auto"
+HELP = (
+    f"\nauto plays a few random episodes, and chooses one of {', '.join(algo.name for algo in CANDIDATES)} and its "
+    f"settings for --steps (default: {DEFAULT_STEPS:,}).\nAny of their settings can be given, and then holds: see "
+    "rl train ALGO --help."
+)
+
+
+def choice_for(args: argparse.Namespace) -> Choice:
+    file = read_config(args.config, None)
+    groups = arguments.setting_groups(*(algo.config_class for algo in CANDIDATES))
+    agent_flags, env_flags, train_flags = arguments.read_setting_flags(args.rest, groups, AUTO)
+    TrainConfig.from_dict(file.train | train_flags)  # so that a mistake is found before anything is played
+    require_sizes(vars(args))
+    preprocessing, steps = file.env | env_flags, args.steps or file.run.get("steps")
+    recipe = arguments.recipe_of(args, preprocessing)
+    # Each rank chooses for itself, and their clocks would disagree.
+    return choose(recipe, steps, file.agent | agent_flags, preprocessing, may_time=not launch.is_under_torchrun())
+
+
+def explanation(choice: Choice) -> str:
+    """The reasons, and the choice as flags, which can be edited and given to the algorithm itself."""
+    flags = arguments.setting_flags({"steps": choice.plan.steps} | choice.plan.settings | choice.preprocessing)
+    return f"{choice.explanation()}\nas flags, under any of your own: {command_line(flags)}"

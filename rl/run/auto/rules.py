@@ -1,0 +1,218 @@
+"""The rules of `auto`. They see spaces and figures, and never an environment's name."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from gymnasium import spaces
+
+from rl.algos.agent import AnyAgent
+from rl.algos.crossq import CrossQ
+from rl.algos.dqn import DQN
+from rl.algos.ppo import PPO
+from rl.algos.tqc import TQC
+from rl.common.grids import CodeGrids
+from rl.common.settings import Count, LinearSchedule, checked
+from rl.common.spaces import Space, action_kinds, nbytes, space_tree
+from rl.common.tree import leaves
+from rl.nn.actions import is_bounded
+from rl.nn.encoders import has_image
+from rl.nn.normalizers import ObservationNorm
+from rl.run.auto.survey import Survey
+
+CANDIDATES: tuple[type[AnyAgent], ...] = PPO, DQN, CrossQ, TQC
+DEFAULT_STEPS, DEFAULT_LIVE_STEPS = 200_000, 10_000
+MANY_LANES, MANY_STEPS = 64, 3_000_000  # from here on, data is cheaper than learning from it again and again
+COSTLY_STEP_SECONDS = 0.005  # about two gradient steps
+BUFFER_BYTES = 2e9
+
+
+@dataclass(frozen=True, kw_only=True)
+class Task:
+    observations: Space
+    actions: Space
+    code_grids: CodeGrids
+    has_goals: bool
+    agents: int
+    fixed_copies: int | None
+    """How many environments there are, if that can't be chosen."""
+    seen: Survey | None
+    """None for a live game, which is not played before the run."""
+
+    @property
+    def is_costly(self) -> bool:
+        return self.seen is None or self.seen.step_seconds >= COSTLY_STEP_SECONDS
+
+    @property
+    def is_sparse(self) -> bool:
+        """Whether random play gives next to no hint of which way to go."""
+        seen = self.seen
+        return seen is not None and seen.informative_share < 0.02 and len(set(seen.returns)) <= 3
+
+    @property
+    def is_uneventful(self) -> bool:
+        """Whether random play seems to get nowhere: no reward stands out, and all episodes last as long."""
+        seen = self.seen
+        return seen is not None and len(set(seen.lengths)) <= 1 and seen.largest_reward <= 4 * seen.typical_reward
+
+
+@dataclass
+class Plan:
+    algo: type[AnyAgent]
+    steps: int
+    settings: dict[str, Any] = field(default_factory=dict)
+    reasons: list[str] = field(default_factory=list)
+
+    def set(self, reason: str = "", **settings: Any) -> None:
+        self.settings |= settings
+        self.reasons += [reason] * bool(reason)
+
+    def falling(self, start: float, end: float, share: float = 1.0) -> LinearSchedule:
+        """A schedule over that `share` of the run."""
+        return LinearSchedule(start, end, max(round(share * self.steps), 1))
+
+
+def make_plan(task: Task, steps: int | None, given: Mapping[str, Any]) -> Plan:
+    """The user's `given` settings are not in the plan, but it fits them."""
+    steps = steps or (DEFAULT_STEPS if task.seen else DEFAULT_LIVE_STEPS)
+    options = _algorithms(task, steps)
+    fitting = [option for option in options if given.keys() <= option[0].config_class.__dataclass_fields__.keys()]
+    algo, reason = (fitting or options)[0]
+    if algo is not options[0][0]:
+        reason = f"{options[0][0].name} has no {min(given.keys() - options[0][0].config_class.__dataclass_fields__)}"
+    plan = Plan(algo, steps, reasons=[_what_was_seen(task), reason])
+    asked = checked("num_envs", given.get("num_envs"), Count | None, parse=True)
+    copies = asked or task.fixed_copies or _copies(task, steps)
+    if task.fixed_copies is None:
+        plan.set(num_envs=copies)
+    _fit_networks(plan, task)
+    if algo is PPO:
+        _fit_ppo(plan, task, copies * task.agents)
+    else:
+        _fit_replay(plan, task, copies * task.agents)
+        (_fit_dqn if algo is DQN else _fit_actor_critic)(plan, task)
+    return plan
+
+
+def _what_was_seen(task: Task) -> str:
+    if (seen := task.seen) is None:
+        return "it is a live game, so nothing was played, and updates come between episodes"
+    length = f"last about {seen.length:,}" if seen.lengths else f"don't end within {seen.length:,}"
+    rewards = "always the same"
+    if seen.informative_share:
+        rewards = f"{'sparse' if task.is_sparse else 'dense'} and up to {seen.largest_reward:.3g} in size"
+    cost = f"; a step takes {seen.step_seconds * 1e3:.2g} ms" * bool(seen.step_seconds)
+    return f"random episodes {length} steps; rewards are {rewards}{cost}" + "; masks are obeyed" * seen.has_masks
+
+
+def _algorithms(task: Task, steps: int) -> list[tuple[type[AnyAgent], str]]:
+    """Those that can learn the task, the best first, each with its reason."""
+    kinds, parts = action_kinds(task.actions), leaves(space_tree(task.actions))
+    replay: list[tuple[type[AnyAgent], str]]
+    if isinstance(task.actions, spaces.Discrete):
+        replay = [(DQN, "an action is one of a few choices, and replay needs the fewest steps")]
+    elif kinds == {spaces.Box} and all(is_bounded(part).all() for part in parts):
+        reason = "actions are continuous, and replay needs the fewest steps"
+        replay = [(CrossQ, reason), (TQC, reason)]
+        if has_image(task.observations) or task.has_goals:
+            replay.reverse()  # targets steady an encoder that learns, and rewards that are relabelled
+    else:
+        return [(PPO, "only the on-policy algorithms take actions of this kind")]
+    reason = ""
+    if task.has_goals:
+        pass
+    elif task.agents > 1:
+        reason = "the other agents keep changing, so old transitions mislead"
+    elif (task.fixed_copies or 0) >= MANY_LANES or (steps >= MANY_STEPS and not task.is_costly):
+        reason = "steps are plentiful, so it learns the most in a given time"
+    elif task.code_grids:
+        reason = "a grid world shows only part of its state, where a policy that samples does better"
+    elif task.seen is None and isinstance(task.actions, spaces.Discrete):
+        reason = "its updates are short, and the game waits for each"
+    return [(PPO, reason), *replay] if reason else [*replay, (PPO, "")]
+
+
+def _copies(task: Task, steps: int) -> int:
+    """Several share the cost of acting, as long as each still plays a dozen episodes."""
+    assert task.seen is not None
+    return max(min(8 // task.agents, steps // (12 * task.seen.length)), 1)
+
+
+def _fit_networks(plan: Plan, task: Task) -> None:
+    if task.code_grids:
+        plan.set("the observation looks like a grid of codes, so each code is an input", code_grids=task.code_grids)
+    boxes = [leaf for leaf in leaves(space_tree(task.observations)) if isinstance(leaf, spaces.Box)]
+    are_flags = all(box.dtype.kind != "f" and box.low.min() >= 0 and box.high.max() <= 1 for box in boxes)
+    if ObservationNorm(task.observations).enabled and not are_flags:
+        plan.set(norm_obs=True)
+    plan.set(hidden=(64, 64) if plan.algo is PPO else (128, 128))
+    if has_image(task.observations):
+        plan.set(hidden=(128,), image_features=256, bfloat16="auto")
+        if plan.algo is not CrossQ:
+            plan.set(layer_norm=True, activation="relu")
+
+
+def _gamma(task: Task) -> float:
+    if task.seen is None:
+        return 0.95
+    return 0.95 if task.seen.lengths and max(task.seen.lengths) <= 50 and task.is_uneventful else 0.99
+
+
+def _fit_ppo(plan: Plan, task: Task, lanes: int) -> None:
+    is_image, kinds = has_image(task.observations), action_kinds(task.actions)
+    plan.set(gamma=_gamma(task), norm_rewards=True, lr=plan.falling(3e-4 if is_image else 1.5e-3, 5e-5))
+    if kinds != {spaces.Box}:
+        plan.set(entropy_coef=plan.falling(0.02, 0.002))
+    if spaces.Box in kinds:
+        plan.set(log_std=-0.5)
+    if kinds == {spaces.Box}:
+        plan.set(noise_color=1.0 if task.is_uneventful else 0.5)
+    if task.seen is None:
+        plan.set(rollout_length=None, episodes_per_update=2, batch_size=64, epochs=4, lambda_=0.8)
+        return
+    rollout = min(max(plan.steps // 150, 256), 4096)
+    length = max(rollout // lanes, 16)
+    batch = max(length * lanes // 4, 64) if lanes >= MANY_LANES else min(max(rollout // 4, 64), 256)
+    reason = f"the run has about {max(plan.steps // (length * lanes), 1):,} updates, with a falling learning rate"
+    plan.set(reason, rollout_length=length, batch_size=batch, epochs=4 if is_image or lanes >= MANY_LANES else 8)
+
+
+def _fit_replay(plan: Plan, task: Task, lanes: int) -> None:
+    is_image, steps = has_image(task.observations), plan.steps
+    capacity = max(min(steps, 1_000_000, int(BUFFER_BYTES / nbytes(task.observations))), 100 * lanes)
+    plan.set(gamma=_gamma(task), n_step=3, batch_size=64 if is_image else 128, buffer_size=capacity)
+    plan.set(learning_starts=min(steps // (5 if task.is_uneventful else 20), 10_000 if task.is_uneventful else 4000))
+    # A short run is cheap anyway, and needs more from each transition.
+    budget, least = (20_000, 1 / 8) if plan.algo is DQN or is_image else (50_000, 1 / 4)
+    ratio = min(max(budget / steps, 1 / 2 if task.is_costly else least), 1.0)
+    if task.seen is None:
+        plan.set(update_period=None, gradient_steps=200)
+    else:
+        period = math.ceil(8 / lanes)
+        count = max(round(ratio * period * lanes), 1)
+        reason = f"there are {count / (period * lanes):.2g} gradient steps for each transition"
+        plan.set(reason + ", since those are costly" * task.is_costly, update_period=period, gradient_steps=count)
+    if task.has_goals:
+        plan.set("the observation has goals, so failures are replayed as successes", hindsight="future")
+    if task.is_uneventful:
+        plan.set("random play seems to get nowhere, so exploration holds its course for many steps", noise_color=2.0)
+    else:
+        plan.set(noise_color=1.0)
+    if (seen := task.seen) and (seen.typical_reward > 30 or 0 < seen.largest_reward < 0.03):
+        size = seen.typical_reward if seen.typical_reward > 30 else seen.largest_reward
+        scale = 10.0 ** -round(math.log10(size))
+        plan.set(f"rewards are multiplied by {scale:g} for learning, to bring them near 1", reward_scale=scale)
+
+
+def _fit_dqn(plan: Plan, task: Task) -> None:
+    plan.set(layer_norm=True, target_period=1, tau=0.03, epsilon=plan.falling(1.0, 0.02, 0.2))
+    plan.set(lr=plan.falling(4e-4, 5e-5) if has_image(task.observations) else plan.falling(2e-3, 1e-4))
+    if task.is_sparse and not task.has_goals:
+        plan.set(n_step=5)
+
+
+def _fit_actor_critic(plan: Plan, task: Task) -> None:
+    plan.set(temperature=0.2, lr=plan.falling(5e-4, 1e-4) if has_image(task.observations) else plan.falling(1e-3, 2e-4))
+    if plan.algo is TQC:
+        plan.set(layer_norm=True, tau=0.01)
