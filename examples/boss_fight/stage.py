@@ -43,6 +43,11 @@ def running_host(profile: Path, port: int = 0) -> Iterator[tuple[subprocess.Pope
         yield host, line.split()[-1]
 
 
+def keyboard_player() -> contextlib.AbstractContextManager[subprocess.Popen[str]]:
+    """A script that plays with real keys, for `rl play` to record."""
+    return _running([sys.executable, "-m", "examples.boss_fight.keyboard_player"])
+
+
 @contextlib.contextmanager
 def _running(command: list[str], **pipes: int) -> Iterator[subprocess.Popen[str]]:
     process = subprocess.Popen(command, text=True, **pipes)

@@ -23,6 +23,7 @@ from rl.run import launch
 from rl.run.checkpoint_format import CHECKPOINTS, Checkpoint, find_checkpoint, numbered_checkpoints
 from rl.run.checkpoints import make_agent, restore
 from rl.run.description import stored_config
+from rl.run.init_policy import init_from
 from rl.run.loop_position import has_work_left
 from rl.run.run_folder import BOOKMARKS, RUN_FILE, as_last_told, locked, new_bookmark, read_run, tell_run
 from rl.run.tuning import tune_process
@@ -36,6 +37,7 @@ def add_commands(commands: Any) -> None:
     parser.add_argument("--device", help="(default: the run's)")
     parser.add_argument("--threads", type=arguments.count, help="(default: the run's)")
     parser.add_argument("--compile", action=argparse.BooleanOptionalAction, help="(default: as the run has it)")
+    parser.add_argument("--demos", metavar="FOLDER", help="the demonstrations, if they have moved or changed")
     arguments.add_own_class(parser)
     arguments.add_stored_env(parser)
     parser.set_defaults(run=resume)
@@ -73,10 +75,16 @@ def restored(args: argparse.Namespace) -> Iterator[tuple[AnyAgent, int]]:
         tune_process(1)
         try:
             if checkpoint:
-                agent = restore(checkpoint, told, env, device, algo, distributed=distributed)
+                agent = restore(checkpoint, told, env, device, algo, distributed=distributed, demos=args.demos)
             else:
-                agent = make_agent(told, env, device, algo, distributed=distributed)
+                agent = make_agent(told, env, device, algo, distributed=distributed, demos=args.demos)
                 BOOKMARKS[agent] = {run["id"]: new_bookmark()}
+                if init := told.get("init"):
+                    require(
+                        init["run"],
+                        f"{folder} was stopped before it had saved the policy that it was given: start anew",
+                    )
+                    init_from(agent, init["run"], critic_warm_up=init["critic_warm_up"])
         except UsageError:
             if not distributed and read_run(folder) != run:  # a refused command has told the run nothing
                 write_json(folder / RUN_FILE, run)
@@ -104,7 +112,9 @@ def _resume_seeds(folders: list[Path], args: argparse.Namespace) -> int:
         for folder in folders:  # now, because a seed that waits for a core may never start
             with locked(folder):
                 _tell(folder, _read(folder, args, only="policy")[1], args)
-    flags = [f"--{name}={value}" for name in ("steps", "threads", "env", "algo") if (value := vars(args)[name])]
+    flags = [
+        f"--{name}={value}" for name in ("steps", "threads", "env", "algo", "demos") if (value := vars(args)[name])
+    ]
     return running.resume_side_by_side(folders, flags + [f"--env-arg={pair}" for pair in args.env_arg], args.results)
 
 

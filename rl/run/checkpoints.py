@@ -10,6 +10,7 @@ import torch
 
 from rl.algos.agent import Agent, AgentConfig, place
 from rl.algos.checks import require_same_spaces
+from rl.algos.demos import DemosLike
 from rl.algos.off_policy import OffPolicyAgent
 from rl.algos.state import load_policy_state, policy_weights, split_off_policy
 from rl.common.machine import Device, resolve_device
@@ -22,9 +23,18 @@ from rl.files.text import PathLike
 from rl.nn.architecture import Architecture, Networks
 from rl.nn.peers import Peers
 from rl.nn.policies import Policy
-from rl.run.algorithms import ALGORITHMS, AnyAgent
+from rl.run.algorithms import BUILT_IN, AnyAgent
 from rl.run.checkpoint_format import Checkpoint, find_checkpoint, write_checkpoint
-from rl.run.description import describe, stored_algorithm, stored_config, stored_env, stored_networks
+from rl.run.description import (
+    check_demos,
+    describe,
+    stored_algorithm,
+    stored_config,
+    stored_demos,
+    stored_env,
+    stored_networks,
+)
+from rl.run.methods import policy_of_task, with_earlier_tasks
 from rl.run.run_folder import BOOKMARKS, RUN_FILE, as_last_told, flushed_bookmarks
 
 
@@ -43,7 +53,7 @@ def save_as(agent: AnyAgent, path: PathLike, buffer: bool, peers: Peers, **notes
     if not buffer:
         state["data"].pop("replay", None)
     description = {"steps": agent.steps, **describe(agent), "bookmarks": flushed_bookmarks(agent), **notes}
-    write_checkpoint(path, description, split_off_policy(state), state, peers)
+    write_checkpoint(path, description, with_earlier_tasks(split_off_policy(state), agent), state, peers)
 
 
 def load(
@@ -55,14 +65,18 @@ def load(
     config: AgentConfig | None = None,
     networks: Networks | None = None,
     distributed: bool = False,
+    demos: DemosLike | None = None,
 ) -> AnyAgent:
     """An agent that trains on from the checkpoint at `path`, or from the latest whole one of the run there.
 
     Loading runs no code that a file names. So give again whatever was your own code: the `env`, the class as
     `algo`, the `networks`, or a `config` that held functions. A `config` also serves to change settings.
+    Demonstrations are read again from where they were. Give `demos` if they were arrays, or have moved or changed.
     """
     checkpoint = find_checkpoint(path)
-    return restore(checkpoint, as_last_told(Path(path), checkpoint), env, device, algo, config, networks, distributed)
+    return restore(
+        checkpoint, as_last_told(Path(path), checkpoint), env, device, algo, config, networks, distributed, demos
+    )
 
 
 def make_agent(
@@ -73,17 +87,20 @@ def make_agent(
     config: Any = None,
     networks: Networks | None = None,
     distributed: bool = False,
+    demos: DemosLike | None = None,
 ) -> AnyAgent:
     """The agent that `description` is of, untrained."""
     algo = stored_algorithm(description, algo, to_train=True)
     config, env = config or stored_config(description, algo, to_train=True), stored_env(description, env)
-    if algo in ALGORITHMS.values():  # a user's class may bring the networks itself
+    if algo in BUILT_IN.values():  # a user's class may bring the networks itself
         networks = stored_networks(description, networks)
-    own_networks: dict[str, Any] = {} if networks is None else {"networks": networks}
-    agent = algo(env, config, seed=description["seed"], device=device, distributed=distributed, **own_networks)
+    parts: dict[str, Any] = {"networks": networks, "demos": stored_demos(description) if demos is None else demos}
+    options = {name: part for name, part in parts.items() if part is not None}  # a user's constructor may lack them
+    agent = algo(env, config, seed=description["seed"], device=device, distributed=distributed, **options)
     with contextlib.ExitStack() as on_failure:
         on_failure.callback(agent.close)
         stored_networks(description, agent.networks)
+        check_demos(description, agent, were_given=demos is not None)
         on_failure.pop_all()
     return agent
 
@@ -97,9 +114,10 @@ def restore(
     config: Any = None,
     networks: Networks | None = None,
     distributed: bool = False,
+    demos: DemosLike | None = None,
 ) -> AnyAgent:
     manifest = checkpoint.manifest
-    agent = make_agent(description, env, device, algo, config, networks, distributed)
+    agent = make_agent(description, env, device, algo, config, networks, distributed, demos)
     with contextlib.ExitStack() as on_failure:
         on_failure.callback(agent.close)
         saved = space_from_json(manifest["observation_space"]), space_from_json(manifest["action_space"])
@@ -134,13 +152,21 @@ def load_policy(
     device: Device = "cpu",
     algo: type[AnyAgent] | str | None = None,
     networks: Networks | None = None,
+    task: int | None = None,
 ) -> Policy:
-    """The policy alone, which needs no environment. `path` is as for `load`."""
-    return restore_policy(find_checkpoint(path, only="policy"), device, algo, networks)
+    """The policy alone, which needs no environment. `path` is as for `load`.
+
+    Of a sequence of tasks, it is the one that plays `task`, counted from 0, or by default the latest.
+    """
+    return restore_policy(find_checkpoint(path, only="policy"), device, algo, networks, task)
 
 
 def restore_policy(
-    checkpoint: Checkpoint, device: Device, algo: type[AnyAgent] | str | None = None, networks: Networks | None = None
+    checkpoint: Checkpoint,
+    device: Device,
+    algo: type[AnyAgent] | str | None = None,
+    networks: Networks | None = None,
+    task: int | None = None,
 ) -> Policy:
     manifest = checkpoint.manifest
     algo = stored_algorithm(manifest, algo, to_train=False)
@@ -149,7 +175,7 @@ def restore_policy(
     with torch.random.fork_rng(devices=[]):
         policy: Policy = algo.make_policy(Architecture(*spaces, config, stored_networks(manifest, networks)), config)
     with _fitting(checkpoint):
-        load_policy_state(policy, checkpoint.read("policy"))
+        load_policy_state(policy, policy_of_task(checkpoint.read("policy"), task))
     return place(policy, resolve_device(device)).eval().requires_grad_(False)
 
 

@@ -4,6 +4,7 @@ import dataclasses
 import inspect
 import platform
 import sys
+import warnings
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -13,6 +14,8 @@ import numpy as np
 import torch
 
 from rl import __version__
+from rl.algos.demos import demos_of
+from rl.algos.warm_start import describe_warm_start
 from rl.common.settings import CUSTOM_FUNCTION
 from rl.common.spaces import space_to_json
 from rl.common.validation import require
@@ -20,8 +23,9 @@ from rl.envs.ensure import EnvLike
 from rl.envs.recipe import EnvRecipe
 from rl.errors import UsageError
 from rl.nn.architecture import Networks
-from rl.run.algorithms import ALGORITHMS, AnyAgent, algorithm
+from rl.run.algorithms import BUILT_IN, AnyAgent, algorithm
 from rl.run.env_arguments import from_json, is_unsaved, to_json
+from rl.run.methods import algorithm_of, describe_method, with_stored_method
 
 # Their arguments name programs to start and hosts to send keys to.
 REACH_OUTSIDE = "Torcs", "ScreenGame"
@@ -44,12 +48,14 @@ class ClassNeeded(UsageError):
 
 
 def describe(agent: AnyAgent) -> dict[str, Any]:
-    is_built_in = type(agent) in ALGORITHMS.values()
+    algo, demos = algorithm_of(agent), demos_of(agent)
+    is_built_in = algo in BUILT_IN.values()
     return {
         "algo": agent.name,
-        "custom_class": None if is_built_in else type(agent).__qualname__,
-        "class_path": None if is_built_in else _path_of(type(agent)),
-        "custom_policy": _policy_maker(type(agent)) is not _policy_maker(ALGORITHMS.get(agent.name)),
+        "custom_class": None if is_built_in else algo.__qualname__,
+        "class_path": None if is_built_in else _path_of(algo),
+        **describe_method(agent),
+        "custom_policy": _policy_maker(type(agent)) is not _policy_maker(BUILT_IN.get(agent.name)),
         "custom_networks": [name for name, part in vars(agent.networks).items() if part is not None],
         "env": _describe_env(agent.env.source),
         "set_env_count": agent.set_env_count,
@@ -57,6 +63,8 @@ def describe(agent: AnyAgent) -> dict[str, Any]:
         "observation_space": space_to_json(agent.policy.observation_space),
         "action_space": space_to_json(agent.policy.action_space),
         "config": agent.config.to_dict(),
+        "demos": None if demos is None else demos.describe(),
+        "init": describe_warm_start(agent),
         "seed": agent.seed,
         "device": str(agent.device),
         "threads": torch.get_num_threads(),
@@ -101,12 +109,13 @@ def stored_algorithm(
     if algo is not None:
         algo = algorithm(algo)
         require(algo.name == description["algo"], f"this agent is a {description['algo']}, not a {algo.name}")
-        return algo
-    if description["algo"] not in ALGORITHMS or description["custom_class" if to_train else "custom_policy"]:
+        return with_stored_method(description, algo) if to_train else algo
+    if description["algo"] not in BUILT_IN or description["custom_class" if to_train else "custom_policy"]:
         name = description["custom_class"]
         message = f"this agent is of your own class {name}, and code is not stored: give that class as algo="
         raise ClassNeeded(message, description.get("class_path") or f"MODULE:{str(name).rpartition('.')[2]}")
-    return ALGORITHMS[description["algo"]]
+    algo = BUILT_IN[description["algo"]]
+    return with_stored_method(description, algo) if to_train else algo
 
 
 def stored_config(description: Mapping[str, Any], algo: type[AnyAgent], *, to_train: bool) -> Any:
@@ -130,6 +139,29 @@ def stored_networks(description: Mapping[str, Any], networks: Networks | None) -
         f"this agent has your own {' and '.join(missing)}, and code is not stored: load it in Python, with networks=",
     )
     return networks
+
+
+def stored_demos(description: Mapping[str, Any]) -> str | None:
+    """Where the agent's demonstrations are. A checkpoint holds only a digest of them."""
+    stored = description.get("demos")
+    require(
+        not stored or stored["location"], "this agent's demos were arrays: load it in Python, and give them as demos="
+    )
+    return stored["location"] if stored else None
+
+
+def check_demos(description: Mapping[str, Any], agent: AnyAgent, *, were_given: bool) -> None:
+    """Other data is accepted only if the user has named it."""
+    stored, demos = description.get("demos"), demos_of(agent)
+    if stored and demos is not None and stored["digest"] != demos.digest:
+        now = demos.describe()
+        sizes = " and ".join(
+            f"{each['episodes']:,} episodes of {each['steps']:,} steps {when}"
+            for each, when in ((stored, "then"), (now, "now"))
+        )
+        change = f"the demos have changed since the agent was saved ({sizes})"
+        require(were_given, f"{change}: restore {now['location']}, or accept it by naming it with --demos, or demos=")
+        warnings.warn(f"{change}, so the resume is not exact", stacklevel=4)
 
 
 def _policy_maker(algo: type[AnyAgent] | None) -> object:

@@ -3,16 +3,15 @@
 import contextlib
 import functools
 import secrets
-import sys
-import warnings
 import weakref
 from collections.abc import Iterator, Mapping
 from pathlib import Path
-from typing import IO, Any, TypeAlias
+from typing import Any, TypeAlias
 
 from rl.common.validation import require
 from rl.errors import CheckpointError, UsageError
 from rl.files.atomic import retry_while_held, write_json
+from rl.files.locks import locked as locked
 from rl.run.algorithms import AnyAgent
 from rl.run.checkpoint_format import (
     CHECKPOINTS,
@@ -55,25 +54,6 @@ def require_unused(folder: Path) -> None:
         not any((folder / name).exists() for name in SIGNS_OF_A_RUN) and not any(folder.glob("seed*/run.json")),
         f"{folder} already holds a run: resume it, or choose another folder",
     )
-
-
-@contextlib.contextmanager
-def locked(folder: Path) -> Iterator[None]:
-    """Keep other processes from writing the run. The system lets go of the lock if this one is killed."""
-    try:
-        folder.mkdir(parents=True, exist_ok=True)
-        file = (folder / ".lock").open("ab")
-    except OSError as error:
-        raise UsageError(f"can't write to {folder}: {error.strerror}") from error
-    with file:
-        try:
-            _lock(file)
-        except (BlockingIOError, PermissionError):
-            raise UsageError(f"another process is writing {folder}: wait for it, or choose another folder") from None
-        except OSError as error:  # as on some Lustre and NFS mounts
-            message = f"{folder} can't be locked ({error.strerror}): see that no other process trains in it"
-            warnings.warn(message, stacklevel=1)
-        yield
 
 
 @contextlib.contextmanager
@@ -178,14 +158,3 @@ def _set_aside_later_checkpoints(folder: Path, steps: int) -> None:
             raise UsageError(f"{folder} has gone on to {path.name} steps: load it again, or choose another folder")
     for path in later:
         retry_while_held(functools.partial(path.rename, f"{path}.unreadable-{secrets.token_hex(2)}"))
-
-
-def _lock(file: IO[bytes]) -> None:
-    if sys.platform == "win32":
-        import msvcrt
-
-        msvcrt.locking(file.fileno(), msvcrt.LK_NBLCK, 1)
-    else:
-        import fcntl
-
-        fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)

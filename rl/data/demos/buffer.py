@@ -34,6 +34,8 @@ class DemoBuffer:
         self._allocate(source, env)
         self._fill(source, env)
         self.digest = self._digest()
+        self.reward_scale = float(np.sqrt(np.square(self.rewards, dtype=float).mean())) or 1.0
+        """The root mean square of the rewards."""
 
     def __len__(self) -> int:
         return len(self.rewards)

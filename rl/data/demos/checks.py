@@ -146,7 +146,7 @@ def _require_every_step(is_right: Array, problem: str) -> None:
 def _last_flag(episode: Mapping[str, Any], name: str, steps: int) -> bool:
     if episode.get(name) is None:
         return False
-    flags = _rows(spaces.Box(0, 1, (), bool), _numbers(episode[name], name), steps, name)  # type: ignore[arg-type]
+    flags = _rows(spaces.Box(0, 1, (), bool), _numbers(episode[name], name), steps, name)
     if flags[:-1].any():
         raise UsageError(f"its {name} end it at step {flags.argmax()}, but it has {steps} steps: split it there")
     return bool(flags[-1])

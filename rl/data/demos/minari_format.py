@@ -27,6 +27,7 @@ from rl.files.text import PathLike, read_text
 DATA, METADATA, OUR_NOTES = "data", "metadata.json", "plain_rl"
 # Arrow keeps each episode in a folder of its own. A crash while adding to HDF5's one file can ruin all of it.
 WRITTEN_FORMAT = "arrow"
+LONGEST_EPISODE = 32_000  # Arrow splits a table of over 32,768 rows, and Minari then reads only its first part
 MINARI_ID = re.compile(r"([-\w]+/)*[-\w]+-v\d+")
 
 
@@ -90,7 +91,7 @@ class DatasetWriter:
     ) -> None:
         self._minari = import_extra("minari", "demos")
         _storage_class(WRITTEN_FORMAT)
-        self._data, self._partial = folder / DATA, folder / ".partial"
+        self._data, self._partial = folder.absolute() / DATA, folder.absolute() / ".partial"  # Minari needs it absolute
         self._spaces = observation_space, action_space
         if holds_a_dataset(folder):
             self._metadata = json.loads(read_text(self._data / METADATA))

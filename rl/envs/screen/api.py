@@ -1,4 +1,5 @@
 """The host's HTTP interface. A request can name an action or a sequence, never a key or a command.
+A reply can name the action that a person is doing, never a key.
 
 `POST /session` makes the caller the one client. Its later requests to `POST /command` carry that session
 and a rising number, and a number that was seen before is answered without being carried out again.
@@ -15,6 +16,7 @@ from werkzeug.exceptions import HTTPException
 from rl.envs.screen.game import GameProcess
 from rl.envs.screen.keys import Keys
 from rl.envs.screen.profile import Profile
+from rl.envs.screen.watcher import Watcher
 from rl.errors import UsageError
 
 MAX_BODY = 1024
@@ -22,10 +24,12 @@ _FIELDS = {"session": str, "number": int, "do": str, "name": str}
 
 
 class _Controls:
-    def __init__(self, profile: Profile, keys: Keys, game: GameProcess) -> None:
+    def __init__(self, profile: Profile, keys: Keys, game: GameProcess, watcher: Watcher) -> None:
         self._profile = profile
         self._keys = keys
         self._game = game
+        self._watcher = watcher
+        self._played: dict[str, str] = {}  # kept, so that a retry gets the same answer
         self._lock = threading.Lock()
         self._run_id = secrets.token_hex(8)
         self._sessions = 0
@@ -34,6 +38,7 @@ class _Controls:
 
     def open_session(self) -> dict[str, Any]:
         with self._lock:
+            self._watcher.stop()
             self._keys.release_all()
             self._keys.focused = True
             self._sessions += 1
@@ -62,10 +67,19 @@ class _Controls:
                 "focused": self._keys.focused,
                 "playing": self._keys.playing,
                 "cut_short": self._keys.cut_short,
+                **self._played,
             }
 
     def _carry_out(self, do: str, name: str) -> None:
-        if do == "action" and name in self._profile.actions:
+        self._played = {}
+        if do != "watch":
+            self._watcher.stop()
+        if do == "watch":
+            if not self._watcher.is_listening:
+                self._keys.release_all()
+                self._keys.focused = self._game.focus()
+            self._played = {"action": self._watcher.report()}
+        elif do == "action" and name in self._profile.actions:
             self._keys.strike(self._profile.actions[name].stroke)
         elif do == "sequence" and name in self._profile.sequences:
             self._keys.play(self._profile.sequences[name])
@@ -81,10 +95,10 @@ class _Controls:
             abort(404, f"the host's profile has no {do} named {name!r}")
 
 
-def make_app(profile: Profile, token: str, keys: Keys, game: GameProcess) -> Flask:
+def make_app(profile: Profile, token: str, keys: Keys, game: GameProcess, watcher: Watcher | None = None) -> Flask:
     app = Flask(__name__, static_folder=None)
     app.config["MAX_CONTENT_LENGTH"] = MAX_BODY
-    controls = _Controls(profile, keys, game)
+    controls = _Controls(profile, keys, game, watcher or Watcher(profile, game.has_focus))
     app.post("/session")(controls.open_session)
     app.post("/command")(controls.command)
 

@@ -58,10 +58,16 @@ class HostClient:
 
     def send(self, do: str, name: str = "") -> Status:
         """`do` is action or sequence, with its name, or else status, release or restart."""
-        self._number += 1
-        body = {"session": self._session, "number": self._number, "do": do, "name": name}
-        timeout = _RESTART_TIMEOUT if do == "restart" else _TIMEOUT
-        return Status(**self._post("/command", body, timeout, set(Status.__annotations__)))
+        return Status(**self._command(do, name))
+
+    def watch(self) -> tuple[Status, str]:
+        """Which action the person has been doing since the last call. The host listens until any other command."""
+        reply = self._command("watch", "", "action")
+        action = reply.pop("action")
+        require(
+            action in self._profile.actions, f"the host's profile has the action {action}: give both the same profile"
+        )
+        return Status(**reply), action
 
     def release_if_possible(self) -> None:
         """For ways out. A host that we can't reach lets go by itself."""
@@ -74,6 +80,12 @@ class HostClient:
         self._session = None
         self._http.close()
 
+    def _command(self, do: str, name: str, *more_fields: str) -> dict[str, Any]:
+        self._number += 1
+        body = {"session": self._session, "number": self._number, "do": do, "name": name}
+        timeout = _RESTART_TIMEOUT if do == "restart" else _TIMEOUT
+        return self._post("/command", body, timeout, {*Status.__annotations__, *more_fields})
+
     def _post(self, path: str, body: dict[str, Any], timeout: float, fields: set[str]) -> dict[str, Any]:
         response = self._deliver(path, body, timeout)
         try:
@@ -85,6 +97,10 @@ class HostClient:
             return {field: reply[field] for field in fields}
         if status == 200 or not isinstance(reply, dict) or "error" not in reply:
             raise EnvError(f"{self._url} doesn't answer like `rl host` (status {status}): check the address")
+        require(
+            (status, body.get("do")) != (404, "watch"),
+            f"the host at {self._url} can't record play: upgrade plain-rl there",
+        )
         kind = {401: UsageError, 410: HostLost}.get(status, EnvError)
         raise kind(f"the host at {self._url} refused (status {status}): {reply['error']}")
 

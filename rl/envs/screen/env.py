@@ -17,6 +17,7 @@ from rl.envs.screen.frames import FrameSource, Image
 from rl.envs.screen.lobby import Lobby, report
 from rl.envs.screen.profile_file import load_profile
 from rl.envs.screen.readings import BackgroundReader, Reader
+from rl.envs.screen.watcher import action_keys
 from rl.files.text import PathLike
 
 
@@ -61,6 +62,15 @@ class ScreenEnv(gym.Env[Image, int]):
         self._frames: FrameSource | None = None
         self._frame: Image | None = None
         self._texts: BackgroundReader | None = None  # exists while a fight is on
+        self._is_watching = False
+
+    def watch_player(self) -> list[str]:
+        """Let a person fight from now on. Returns the keys that the host will listen to during fights.
+
+        `step` then ignores its action, and gives the person's as `info["played_action"]`.
+        """
+        self._is_watching = True
+        return action_keys(self._profile)
 
     def reward(self, before: Readings, after: Readings, action: str, outcome: str | None) -> float:
         """The profile's reward for one step. Override it for one that a profile can't express.
@@ -81,6 +91,8 @@ class ScreenEnv(gym.Env[Image, int]):
             self._frames.frame_after(time.perf_counter())  # press nothing if we can't see
             full = self._lobby.start_fight(self._frames)
             self._frame = self._frames.frame_after(time.perf_counter())  # the fight went on while text was read
+            if self._is_watching:
+                self._client.watch()
         except BaseException:
             self._client.release_if_possible()
             raise
@@ -100,7 +112,7 @@ class ScreenEnv(gym.Env[Image, int]):
             f"the action is {action!r}: give a whole number from 0 to {len(self.action_names) - 1}",
         )
         self._steps += 1
-        self._late = 0.0
+        self._late, self._played = 0.0, dict[str, int]()
         problem = None
         try:
             reward, outcome = self._play(self.action_names[int(action)])
@@ -118,6 +130,7 @@ class ScreenEnv(gym.Env[Image, int]):
             "readings": dict(self._readings),
             "late": self._late,
             "missed_deadlines": self._clock.missed_deadlines,
+            **self._played,
         }
         if outcome:
             self._end_fight(outcome, problem)
@@ -136,13 +149,18 @@ class ScreenEnv(gym.Env[Image, int]):
 
     def _play(self, action: str) -> tuple[float, str | None]:
         assert self._frames and self._texts
-        if self._profile.actions[action].when.holds(self._readings):
-            self._done_at[action] = time.perf_counter()
-            _check(self._client.send("action", action))
-        else:
-            _check(self._client.send("status"))
-        acted = time.perf_counter()
+        is_possible = {name: each.when.holds(self._readings) for name, each in self._profile.actions.items()}
+        began = acted = time.perf_counter()
+        if not self._is_watching:
+            _check(self._client.send("action", action) if is_possible[action] else self._client.send("status"))
+            acted = time.perf_counter()
         self._late = self._clock.wait()
+        if self._is_watching:  # like an agent's action, the person's keys are those between the two frames
+            status, action = self._client.watch()
+            _check(status)
+            self._played = {"played_action": self.action_names.index(action)}
+        if is_possible[action]:
+            self._done_at[action] = began
         frame = self._frames.frame_after(acted)
 
         now = time.perf_counter()

@@ -36,6 +36,9 @@ class GameProcess:
         """Whether keys will reach the game, as far as this platform can tell."""
         return self._window.focus() if self._window else self.running()
 
+    def has_focus(self) -> bool:
+        return self._window.has_focus() if self._window else self.running()
+
     def restart(self) -> None:
         require(
             self._game.command,

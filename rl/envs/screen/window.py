@@ -15,6 +15,9 @@ class Window(Protocol):
     def focus(self) -> bool:
         """Whether keys now go to this window."""
 
+    def has_focus(self) -> bool:
+        """As `focus`, without taking it from another window."""
+
 
 def find_window(title: str) -> Window | None:
     """None where there is no title to look for, or no way to look (macOS)."""
@@ -51,6 +54,10 @@ class _X11Window:
                 self._window.set_input_focus(self._x.RevertToParent, self._x.CurrentTime)
             return self._focused()
 
+    def has_focus(self) -> bool:
+        with self._lock:
+            return self.exists() and self._focused()
+
     def _focused(self) -> bool:
         return bool(self._display.get_input_focus().focus == self._window)
 
@@ -85,4 +92,8 @@ class _WindowsWindow:
         handle = self._user32.FindWindowW(None, self._title)
         if handle and self._user32.GetForegroundWindow() != handle:
             self._user32.SetForegroundWindow(ctypes.c_void_p(handle))
+        return self.has_focus()
+
+    def has_focus(self) -> bool:
+        handle = self._user32.FindWindowW(None, self._title)
         return bool(handle) and self._user32.GetForegroundWindow() == handle

@@ -1,0 +1,119 @@
+"""`rl train`'s flags for not starting from nothing: `--demos` and `--init`."""
+
+import argparse
+import contextlib
+import dataclasses
+import sys
+from collections.abc import Collection
+from typing import Any
+
+from rl.algos.agent import AnyAgent
+from rl.algos.changes import SHAPE_THE_NETWORKS
+from rl.algos.checks import is_declared_by_user
+from rl.algos.offline import OfflineAgent
+from rl.cli import arguments
+from rl.common.settings import LinearSchedule
+from rl.common.spaces import space_from_json
+from rl.common.validation import accepts, require
+from rl.data.demos.minari_format import open_dataset
+from rl.data.demos.source import PREPROCESSING
+from rl.envs.recipe import EnvRecipe
+from rl.nn.encoders import has_image
+from rl.nn.normalizers import ObservationNorm
+from rl.run.checkpoint_format import find_checkpoint
+from rl.run.init_policy import CRITIC_WARM_UP, init_from
+
+FLAGS: dict[str, dict[str, Any]] = {
+    "demos": {"metavar": "FOLDER", "help": "demonstrations to learn from: a dataset's folder, or a local Minari id"},
+    "init": {"metavar": "RUN", "help": "start from this run's policy, with its network settings and preprocessing"},
+    "critic_warm_up": {
+        "metavar": "STEPS",
+        "type": arguments.whole_number,
+        "help": f"with --init, how long only the critic learns (default: {CRITIC_WARM_UP})",
+    },
+}
+HELP = "\ndemonstrations:" + "".join(
+    f"\n  {arguments.flag(name)} {options['metavar']}\n      {options['help']}" for name, options in FLAGS.items()
+)
+
+
+class Start:
+    """Takes its flags out of `args.rest`, except any that the algorithm's config has a setting for."""
+
+    def __init__(self, args: argparse.Namespace, algo: type[AnyAgent]) -> None:
+        parser = arguments.Parser(prog="rl train", add_help=False)
+        for name in FLAGS.keys() - algo.config_class.__dataclass_fields__.keys():
+            parser.add_argument(arguments.flag(name), **FLAGS[name])
+        self._flags, args.rest = parser.parse_known_args(args.rest, argparse.Namespace(**dict.fromkeys(FLAGS)))
+        self._algo, demos, init = algo, self._flags.demos, self._flags.init
+        require("" not in (demos, init), "--demos and --init need a folder, not empty text")
+        require(init or self._flags.critic_warm_up is None, "--critic-warm-up needs --init")
+        require(
+            not demos or accepts(algo.__init__, "demos"),
+            f"the constructor of {algo.__name__} takes no demos: add that argument, and pass it on",
+        )
+        self._dataset = open_dataset(demos) if demos else None
+        self._source = find_checkpoint(init, only="policy").manifest if init else None
+        self._taken: dict[str, Any] = {}
+
+    @property
+    def default_steps(self) -> int | None:
+        """An offline algorithm's. Its steps with images take far longer."""
+        if not (issubclass(self._algo, OfflineAgent) and self._dataset):
+            return None
+        space = self._dataset.observation_space
+        with contextlib.suppress(ValueError):  # a space that we can't take is refused later
+            if space is not None and has_image(space):
+                return self._algo.default_steps[1]
+        return self._algo.default_steps[0]
+
+    @property
+    def takes_a_policy(self) -> bool:
+        return self._source is not None
+
+    def adapt(self, config: Any, recipe: EnvRecipe, steps: int, given: Collection[str]) -> tuple[Any, EnvRecipe]:
+        """Fit the config and the recipe to the flags, but for the settings that the user has `given`."""
+        if (
+            self._dataset
+            and "cloning_coef" in vars(config).keys() - given
+            and not is_declared_by_user(config, "cloning_coef")
+        ):
+            start = config.cloning_coef(0) if callable(config.cloning_coef) else config.cloning_coef
+            config = dataclasses.replace(config, cloning_coef=LinearSchedule(start, 0.0, max(steps // 2, 1)))
+        if self._source is None:
+            return config, recipe
+        preprocessing = {name: value for name, value in (self._source["env"] or {}).items() if name in PREPROCESSING}
+        return self._changed(config, self._network_settings(config), given), self._changed(recipe, preprocessing, given)
+
+    def make_agent(self, recipe: EnvRecipe, config: Any, **options: Any) -> AnyAgent:
+        flags = self._flags
+        agent = self._algo(recipe, config, **options | ({"demos": flags.demos} if flags.demos else {}))
+        with contextlib.ExitStack() as on_failure:
+            on_failure.callback(agent.close)
+            if flags.init:
+                warm_up = CRITIC_WARM_UP if flags.critic_warm_up is None else flags.critic_warm_up
+                remark = init_from(agent, flags.init, critic_warm_up=warm_up)
+                settings = ", ".join(f"{name}={value}" for name, value in self._taken.items())
+                if agent.peers.rank == 0:
+                    print(f"--init {remark}" + f"; its settings apply: {settings}" * bool(settings), file=sys.stderr)
+            on_failure.pop_all()
+        return agent
+
+    def _network_settings(self, config: Any) -> dict[str, Any]:
+        assert self._source is not None
+        stored, fields = self._source["config"], type(config).__dataclass_fields__
+        names = [name for name in (*SHAPE_THE_NETWORKS, "activation") if name in fields and name != "share_encoder"]
+        settings = {name: stored.get(name, fields[name].default) for name in names}
+        if not ObservationNorm(space_from_json(self._source["observation_space"])).enabled:
+            del settings["norm_obs"]  # there is nothing to standardise, and only the default is accepted
+        return settings
+
+    def _changed(self, settings: Any, values: dict[str, Any], given: Collection[str]) -> Any:
+        now = settings.to_dict()
+        changes = {
+            name: value
+            for name, value in values.items()
+            if name not in given and value not in (now[name], vars(settings)[name])
+        }
+        self._taken |= changes
+        return dataclasses.replace(settings, **changes)

@@ -1,0 +1,211 @@
+"""Starts an agent from the policy of another run, which may be of another algorithm."""
+
+import math
+import os
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from rl.algos.agent import Agent, AnyAgent
+from rl.algos.checks import require_same_spaces
+from rl.algos.warm_start import begin_warm_start
+from rl.common.settings import Natural, checked
+from rl.common.tree import Tree, take, to_tensors
+from rl.common.validation import require
+from rl.data.replay import ReplayBufferDataManager
+from rl.errors import UsageError
+from rl.eval.evaluate import playing
+from rl.files.text import PathLike
+from rl.nn.actor_critic import ActorCritic
+from rl.nn.normalizers import RunningNorm
+from rl.nn.offline_networks import ActorPolicy
+from rl.nn.policies import DeterministicPolicy, GreedyPolicy, Policy, SquashedGaussianPolicy
+from rl.nn.target import Target
+from rl.run.checkpoint_format import find_checkpoint
+from rl.run.checkpoints import restore_policy
+
+CRITIC_WARM_UP = 5000
+LEAST_LOG_STD = -1.5  # a clone of a deterministic teacher has almost no spread, and would not explore
+MOST_TEMPERATURE = 0.01  # at SAC's usual 1, the entropy bonus would undo the policy
+STATISTICS_WEIGHT = 1_000_000  # in observations, so that new ones move the normaliser slowly
+REFIT_OBSERVATIONS, REFIT_STEPS, REFIT_BATCH = 2000, 500, 256
+
+
+def init_from(agent: AnyAgent, run: PathLike | Policy, *, critic_warm_up: int = CRITIC_WARM_UP) -> str:
+    """Give a new `agent` the policy of `run`, with its normaliser. Returns a sentence on what was taken.
+
+    `run` is a run's folder, a checkpoint or a policy. The actor stays as it is for the first `critic_warm_up` steps
+    of learning, and its updates grow to their full size over as many again.
+    """
+    require(isinstance(agent, Agent), f"init_from takes the agent and then the run, not {type(agent).__name__}")
+    require(agent.steps == 0, "this agent has already trained: give init_from a new one")
+    critic_warm_up = checked("critic_warm_up", critic_warm_up, Natural)
+    if isinstance(run, Policy):
+        source, name, origin = run, "the given policy", None
+    else:
+        checkpoint = find_checkpoint(run, only="policy")
+        manifest = checkpoint.manifest
+        # Code is not stored, so what was the user's own there is taken to be this agent's.
+        algo = type(agent) if manifest["custom_policy"] and manifest["algo"] == agent.name else None
+        source = restore_policy(checkpoint, agent.device, algo, agent.networks if manifest["custom_networks"] else None)
+        name, origin = f"{run} ({manifest['algo']})", os.path.abspath(checkpoint.folder)
+    policy = agent.policy
+    require_same_spaces((source.observation_space, source.action_space), agent.env)
+    policy.load_state_dict(_weights_for(policy, source, name), strict=False)
+
+    parts = ["actor"] + ["encoder"] * any(key.startswith("encoder.") for key in _acting_weights(policy))
+    remarks = [f"took the {_listed(parts + ['normaliser'] * policy.normalizer.enabled)} of {name}"]
+    for norm in policy.normalizer.modules():
+        if isinstance(norm, RunningNorm):
+            norm.count.clamp_(min=STATISTICS_WEIGHT)
+    if policy.actions.box_size:
+        remarks += _adapt_continuous_actor(agent, source)
+    remarks += _prepare_to_learn(agent)
+    has_critic = not isinstance(
+        policy, ActorPolicy | GreedyPolicy
+    )  # offline, the actor never follows a critic's gradient
+    begin_warm_start(agent, origin, critic_warm_up * has_critic)
+    if critic_warm_up and has_critic:
+        remarks.append(
+            f"the critic is new, so the actor waits for it for the first {critic_warm_up:,} steps of learning"
+        )
+    return "; ".join(remarks)
+
+
+def _weights_for(policy: Policy, source: Policy, name: str) -> dict[str, Tensor]:
+    require(
+        isinstance(policy, GreedyPolicy) == isinstance(source, GreedyPolicy),
+        f"DQN's Q-values and another algorithm's logits don't stand for each other, so {name} doesn't fit: "
+        "record its episodes with rl collect, and use --demos",
+    )
+    theirs, ours = _acting_weights(source), _acting_weights(policy)
+    if policy.actions.box_size and _layers(source) == _layers(policy):
+        _fit_last_layer(theirs, ours, policy)
+    shapes = [{key: weight.shape for key, weight in weights.items()} for weights in (theirs, ours)]
+    if shapes[0] != shapes[1] or _layers(source) != _layers(policy):
+        raise UsageError(
+            f"the networks of {name} don't fit this agent's: give it the same {_differences(source, policy)}, "
+            "or record episodes with rl collect and use --demos"
+        )
+    spread = {key: value for key, value in source.state_dict().items() if key == "actions.log_std"}
+    return {_own_name(policy, key): weight for key, weight in theirs.items()} | spread
+
+
+def _acting_weights(policy: Policy) -> dict[str, Tensor]:
+    """Named as if the encoder were shared, whether it is or not."""
+    weights = policy.state_dict().items()
+    kept = {key: weight for key, weight in weights if key.startswith(("normalizer.", "encoder.", "actor."))}
+    return {key.replace("actor.encoder.", "encoder.", 1): weight for key, weight in kept.items()}
+
+
+def _own_name(policy: Policy, key: str) -> str:
+    return f"actor.{key}" if key.startswith("encoder.") and policy.actor.encoder is not None else key
+
+
+def _layers(policy: Policy) -> list[str]:
+    """Weights of one shape may still pass through other activations."""
+    return [type(layer).__name__ for layer in policy.actor.head.modules()]
+
+
+def _differences(source: Policy, policy: Policy) -> str:
+    def settings(each: Policy) -> Mapping[str, Any]:
+        layers = list(each.actor.head.modules())
+        return {
+            "hidden": tuple(layer.out_features for layer in layers if isinstance(layer, nn.Linear))[:-1],
+            "activation": next(
+                (type(x).__name__.lower() for x in layers if isinstance(x, nn.Tanh | nn.ReLU | nn.ELU)), None
+            ),
+            "layer_norm": any(isinstance(layer, nn.LayerNorm) for layer in layers),
+            "norm_obs": each.normalizer.enabled,
+        }
+
+    named = [f"{key}={value!r}" for key, value in settings(source).items() if value != settings(policy)[key]]
+    return _listed(named) if named else "encoder, memory and kind of actor"
+
+
+def _fit_last_layer(theirs: dict[str, Tensor], ours: Mapping[str, Tensor], policy: Policy) -> None:
+    """SAC's last layer has the means and then the log spreads, and the others' only the means."""
+    (path, layer), size = list(policy.actor.named_modules(prefix="actor"))[-1], policy.actions.size
+    for key in (f"{path}.weight", f"{path}.bias") if isinstance(layer, nn.Linear) else ():
+        if key in theirs and key in ours and {len(theirs[key]), len(ours[key])} == {size, 2 * size}:
+            means = theirs[key][:size]
+            spreads = torch.full_like(means, LEAST_LOG_STD if key.endswith("bias") else 0.0)
+            theirs[key] = torch.cat([means, spreads])[: len(ours[key])]
+
+
+def _is_squashed(policy: Policy) -> bool:
+    return isinstance(policy, SquashedGaussianPolicy | DeterministicPolicy)
+
+
+def _adapt_continuous_actor(agent: AnyAgent, source: Policy) -> list[str]:
+    remarks, policy = [], agent.policy
+    log_std = dict(policy.named_parameters()).get("actions.log_std")
+    if log_std is not None and isinstance(policy, ActorCritic):
+        if _is_squashed(source):
+            log_std.data.fill_(LEAST_LOG_STD)
+        elif (log_std < LEAST_LOG_STD).any():
+            log_std.data.clamp_(min=LEAST_LOG_STD)
+            remarks.append(f"raised its spread to {math.exp(LEAST_LOG_STD):.2f}, so that it explores")
+    if _is_squashed(source) != _is_squashed(policy):
+        error = _refit(agent, source)
+        remarks.append(
+            f"refitted its head on {REFIT_OBSERVATIONS:,} steps of its own play, as only one of the two ends in tanh "
+            f"(mean error {error:.3f}, where the bounds are -1 and 1)"
+        )
+    return remarks
+
+
+def _refit(agent: AnyAgent, source: Policy) -> float:
+    """Regress the actor's head on the source's actions. Returns the mean absolute error that is left."""
+    policy, size = agent.policy, agent.policy.actions.size
+    obs = _observations_of(source, agent)
+    with torch.no_grad():
+        inputs = torch.cat([policy.actor.encode(policy.features(batch)) for batch in obs])
+        wanted = torch.cat([source.actions.from_env(source(batch).action) for batch in obs]).to(agent.device)
+        spreads = policy.actor.head(inputs)[:, size:]
+
+    def errors(rows: Any) -> Tensor:
+        output = policy.actor.head(inputs[rows])
+        action = output[:, :size].tanh() if _is_squashed(policy) else output[:, :size]
+        return torch.cat([action - wanted[rows], output[:, size:] - spreads[rows]], dim=1)
+
+    optimizer, generator = torch.optim.Adam(policy.actor.head.parameters()), torch.Generator().manual_seed(agent.seed)
+    for step in range(REFIT_STEPS):
+        optimizer.param_groups[0]["lr"] = 1e-3 * min(step / 50, 1 - step / REFIT_STEPS)
+        errors(torch.randint(len(inputs), (REFIT_BATCH,), generator=generator)).square().mean().backward()
+        optimizer.step()
+        optimizer.zero_grad()
+    agent.peers.share_weights(list(policy.actor.head.parameters()))
+    with torch.no_grad():
+        return errors(slice(None))[:, :size].abs().mean().item()
+
+
+def _observations_of(source: Policy, agent: AnyAgent) -> list[Tree]:
+    batches: list[Tree] = []
+    with playing(agent.env, source, agent.device, agent.seed, deterministic=False) as collector:
+        while collector.steps < REFIT_OBSERVATIONS:
+            step = collector.step(collector.all_lanes)
+            batches.append(to_tensors(take(step.obs, list(step.lanes)), agent.device))
+    return batches
+
+
+def _prepare_to_learn(agent: AnyAgent) -> list[str]:
+    remarks = []
+    for part in vars(agent).values():
+        if isinstance(part, Target):
+            part.update(1.0)
+    if isinstance(agent.data, ReplayBufferDataManager):
+        agent.data.skip_random_steps()
+        remarks.append("it plays the warm-up in place of random actions")
+    log_temperature = vars(agent).get("log_temperature")
+    is_learned = vars(agent.config).get("learn_temperature")
+    if is_learned and log_temperature is not None and log_temperature > math.log(MOST_TEMPERATURE):
+        log_temperature.data.fill_(math.log(MOST_TEMPERATURE))
+        remarks.append(f"the temperature starts at {MOST_TEMPERATURE}")
+    return remarks
+
+
+def _listed(words: list[str]) -> str:
+    return " and ".join(filter(None, [", ".join(words[:-1]), words[-1]]))

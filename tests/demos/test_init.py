@@ -1,0 +1,127 @@
+"""Going on from another run's policy."""
+
+import copy
+
+import pytest
+import torch
+from gymnasium import spaces
+
+import rl
+from rl.errors import UsageError
+from rl.run import init_policy
+from rl.run.init_policy import init_from
+from tests.algos.test_contract import NESTED, VECTOR, env_for, observations, same_weights
+from tests.algos.toys import learn, make_agent
+from tests.demos.support import at_random, offline_agent
+
+NETWORKS = {"hidden": (16,), "activation": "relu", "norm_obs": True}
+
+
+def trained(algo, env, **changes):
+    settings = NETWORKS | changes
+    agent = (
+        offline_agent(algo, env, at_random(env()), **settings)
+        if algo == "bc"
+        else make_agent(algo, env, seed=5, lr=0.03, **settings)
+    )
+    learn(agent, 32)
+    return agent
+
+
+def actions(agent):
+    return agent.policy(observations(agent.policy.observation_space, 20)).action.detach()
+
+
+@pytest.mark.parametrize(
+    ("source", "target"), [("bc", "ppo"), ("ppo", "bc"), ("sac", "td3"), ("td3", "sac"), ("ppo", "a2c")]
+)
+def test_the_actions_are_the_sources_exactly(source, target):
+    env = env_for("sac", NESTED)
+    rl.save(teacher := trained(source, env, image_features=4), "teacher")
+    settings = NETWORKS | {"image_features": 4, "share_encoder": target != "a2c"}
+    pupil = (
+        offline_agent("bc", env, at_random(env(), 1), **settings)
+        if target == "bc"
+        else make_agent(target, env, **settings)
+    )
+    assert not torch.allclose(actions(pupil), actions(teacher), atol=0.01)
+    assert init_from(pupil, "teacher").startswith(f"took the actor, encoder and normaliser of teacher ({source})")
+    torch.testing.assert_close(actions(pupil), actions(teacher))
+
+
+@pytest.mark.parametrize(("source", "target"), [("ppo", "sac"), ("td3", "ppo")])
+def test_a_head_is_refitted_where_only_one_ends_in_tanh(source, target, monkeypatch):
+    env = env_for("sac")
+    teacher, errors = trained(source, env), []
+    monkeypatch.setattr(init_policy, "REFIT_OBSERVATIONS", 200)
+    for steps in 0, 300:
+        monkeypatch.setattr(init_policy, "REFIT_STEPS", steps)
+        pupil = make_agent(target, env, **NETWORKS)
+        assert "refitted" in init_from(pupil, teacher.policy)
+        errors.append((actions(pupil) - actions(teacher)).abs().mean().item())
+    assert errors[1] < 0.7 * errors[0] and pupil.steps == 0, errors
+
+
+@pytest.mark.parametrize("algo", ["ppo", "discrete-sac"])
+def test_only_the_critic_learns_at_first_and_a_resume_keeps_to_the_schedule(algo):
+    env = env_for("dqn", NESTED)
+    agent = make_agent(algo, env, image_features=4, **NETWORKS)
+    init_from(agent, trained("bc", env, image_features=4).policy, critic_warm_up=32)
+    critic = agent.policy.critic if algo == "ppo" else agent.critics.towers
+    parts = agent.policy.actor, agent.policy.encoder, critic
+
+    def have_moved(before):
+        return [
+            not all(map(torch.equal, old.parameters(), new.parameters()))
+            for old, new in zip(before, parts, strict=True)
+        ]
+
+    before = copy.deepcopy(parts)
+    for steps, moved in (16, [False, False, True]), (32, [False, False, True]), (48, [True] * 3):
+        learn(agent, steps)
+        assert have_moved(before) == moved
+        rl.save(agent, str(steps))
+    learn(agent, 96)
+    for steps in 16, 48:
+        learn(loaded := rl.load(str(steps), env), 96)
+        assert same_weights(loaded, agent)
+
+
+def test_the_actors_first_update_is_a_quarter_of_a_full_one():
+    source, moves = trained("bc", env := env_for("ppo")).policy, []
+    for is_eased_in in True, False:
+        init_from(agent := make_agent("ppo", env, **NETWORKS), source, critic_warm_up=32)
+        learn(agent, 32)
+        if not is_eased_in:
+            agent._warm_start_state = None
+        learn(agent, 48)
+        moves.append(agent.policy.actor.head[0].weight - source.actor.head[0].weight)
+    torch.testing.assert_close(moves[0], moves[1] / 4)
+    assert moves[1].abs().max() > 1e-4
+
+
+def test_the_policy_plays_a_replay_algorithms_warm_up_and_the_target_starts_as_its_copy():
+    env = env_for("dqn")
+    teacher = trained("dqn", env)
+    init_from(agent := make_agent("dqn", env, epsilon=0.0, **NETWORKS), teacher.policy)
+    agent.collect()
+    batch = agent.data.sample(50)
+    assert torch.equal(batch["action"], teacher.policy(batch["obs"]).action)
+    assert all(map(torch.allclose, agent.target.network.parameters(), teacher.policy.parameters()))
+
+
+@pytest.mark.parametrize(
+    ("algo", "changes", "space", "cause"),
+    [
+        ("ppo", {"hidden": (8, 8)}, VECTOR, r"the same hidden=\(16,\)"),
+        ("ppo", {"activation": "tanh"}, VECTOR, "the same activation='relu'"),
+        ("ppo", {"norm_obs": False}, VECTOR, "the same norm_obs=True"),
+        ("ppo", {"memory": "gru", "memory_size": 3, "sequence_length": 2}, VECTOR, "memory"),
+        ("ppo", {}, spaces.Box(-1, 1, (4,)), "spaces"),
+        ("dqn", {"dueling": False}, VECTOR, "Q-values"),
+    ],
+)
+def test_networks_that_do_not_fit_are_refused(algo, changes, space, cause):
+    source = offline_agent("bc", env := env_for("dqn"), at_random(env()), **NETWORKS).policy
+    with pytest.raises(UsageError, match=cause):
+        init_from(make_agent(algo, env_for("dqn", space), **NETWORKS | changes), source)
