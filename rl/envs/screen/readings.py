@@ -3,9 +3,11 @@
 import functools
 import math
 import os
+import tempfile
 import time
 from collections import ChainMap
 from concurrent.futures import Future, ThreadPoolExecutor
+from pathlib import Path
 
 import cv2
 import numpy as np
@@ -14,10 +16,12 @@ import pytesseract
 from rl.common.validation import require
 from rl.envs.screen.conditions import Readings
 from rl.envs.screen.frames import Image
+from rl.envs.screen.lettering import redrawn_lines
 from rl.envs.screen.profile import Bar, Profile, Region
 from rl.errors import EnvError, UsageError
 
 _OCR_TIMEOUT = 30
+_LEAST_CONFIDENCE = 60
 
 
 def crop(frame: Image, region: Region) -> Image:
@@ -48,9 +52,9 @@ class Reader:
         return {name: int(np.count_nonzero(mask)) / mask.size for name, mask in masks.items()}
 
     def words(self, frame: Image, name: str) -> str:
-        """What Tesseract sees in a text's region."""
-        grey = cv2.cvtColor(crop(frame, self._profile.texts[name].region), cv2.COLOR_RGB2GRAY)
-        return "" if grey.min() == grey.max() else self._recognise(grey.tobytes(), grey.shape[0])
+        """What Tesseract sees in a text's region: in its greys, then in each redrawing of its lines."""
+        pixels = crop(frame, self._profile.texts[name].region)
+        return "" if (pixels == pixels[0, 0]).all() else self._recognise(pixels.tobytes(), pixels.shape[0])
 
     def read(self, frame: Image) -> Readings:
         """Every bar and text. Too slow for a step."""
@@ -62,13 +66,14 @@ class Reader:
 
     def _run_tesseract(self, pixels: bytes, height: int) -> str:
         ocr = self._profile.ocr
-        grey = np.frombuffer(pixels, np.uint8).reshape(height, -1)
+        rgb = np.frombuffer(pixels, np.uint8).reshape(height, -1, 3)
+        grey = cv2.cvtColor(rgb, cv2.COLOR_RGB2GRAY)
         large = cv2.resize(grey, None, fx=ocr.enlarge, fy=ocr.enlarge, interpolation=cv2.INTER_CUBIC)
         try:
-            text = pytesseract.image_to_string(large, ocr.language, "--psm 6", timeout=_OCR_TIMEOUT)
+            pages = _read_pages([large, *redrawn_lines(rgb)], ocr.language)
         except (RuntimeError, OSError) as error:
             raise EnvError(f"Tesseract failed ({error}): try the profile with `rl calibrate`") from error
-        return " ".join(text.split())
+        return " | ".join(dict.fromkeys(filter(None, pages)))
 
 
 class BackgroundReader:
@@ -92,6 +97,21 @@ class BackgroundReader:
 
     def close(self) -> None:
         self._pool.shutdown(wait=False, cancel_futures=True)
+
+
+def _read_pages(pages: list[Image], language: str) -> list[str]:
+    """Starting Tesseract is most of its time, so the pages go in one file."""
+    with tempfile.TemporaryDirectory() as folder:
+        path = Path(folder, "pages.tiff")
+        path.write_bytes(cv2.imencodemulti(".tiff", pages)[1].tobytes())
+        found = pytesseract.image_to_data(str(path), language, "--psm 6", timeout=_OCR_TIMEOUT)
+    words: list[list[str]] = [[] for _ in pages]
+    for row in found.splitlines()[1:]:
+        _, page, *_, confidence, word = row.split("\t")
+        # Scenery that was redrawn as a line reads as a few random letters, which a short phrase could match.
+        is_sure = page == "1" or float(confidence) >= _LEAST_CONFIDENCE or len(word) > 3
+        words[int(page) - 1] += word.split() if is_sure else ["?"] * bool(word.strip())
+    return [" ".join(page) for page in words]
 
 
 def _squeeze(text: str) -> str:
