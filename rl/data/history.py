@@ -1,7 +1,7 @@
 """Stacks observations for a replay buffer whose environment doesn't stack its own."""
 
 import dataclasses
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -43,6 +43,9 @@ class _Stacked(VecEnv):
 
     def call_first(self, method: str, *args: Any) -> Any:
         return self.env.call_first(method, *args)
+
+    def run_beside_first(self, function: Callable[..., Any], *args: Any) -> Any:
+        return self.env.run_beside_first(function, *args)
 
     def get_images(self) -> list[Array | None]:
         return self.env.get_images()

@@ -18,15 +18,18 @@ from rl.data.boundary import require_rows
 from rl.data.collector import Step
 from rl.data.hindsight import Hindsight, Strategy
 from rl.data.history import with_history
+from rl.data.infos import pack, rows_for
 from rl.data.manager import SAME_NUMBER, Collection, DataManager
+from rl.data.n_step import gather_n_step
 from rl.data.priorities import Priorities
 from rl.data.replay_buffer import BatchedReplayBuffer, ReplayBuffer, widened
 from rl.data.resizing import load_resized
-from rl.data.ring import Ring
+from rl.data.ring import PACKED_INFO, Ring
+from rl.data.stored_masks import add_observed_masks
 from rl.envs.ensure import EnvLike, ensure_vec_env
 from rl.errors import UsageError
 
-RESERVED = {"obs", "next_obs", "reward", "terminated", "discount", "weight", "index"}
+RESERVED = {"obs", "next_obs", "reward", "terminated", "discount", "weight", "index", PACKED_INFO}
 STATISTICS_BATCH = 1024
 Reader: TypeAlias = Literal["user", "agent"]
 
@@ -143,7 +146,10 @@ class ReplayBufferDataManager(DataManager):
         return self._collect()
 
     def sample(self, batch_size: int, *, priority_beta: float = 1.0) -> Batch:
-        """Tensors `obs`, `action`, `reward`, `next_obs`, `terminated` (0.0 or 1.0) and the extras."""
+        """Tensors `obs`, `action`, `reward`, `next_obs`, `terminated` (0.0 or 1.0) and the extras.
+
+        Where `act_fn` got masks, there are also `action_mask` and `next_action_mask`.
+        """
         if not (batch_size >= 1 and priority_beta >= 0):
             raise UsageError(
                 f"batch_size must be 1 or more and priority_beta 0 or more, not {batch_size} and {priority_beta}"
@@ -155,7 +161,10 @@ class ReplayBufferDataManager(DataManager):
             self._admit_new_rows(self._priorities)
             rows, weights = self._priorities.sample(batch_size, priority_beta, self._rng)
             extras = {"index": ring.serials(rows), "weight": weights}
-        batch = self._gather_windows(rows) if self.n_step > 1 or self._hindsight else ring.gather(rows)
+        if self.n_step > 1 or self._hindsight:
+            batch = gather_n_step(ring, rows, self.n_step, self.gamma, self._hindsight, self._rng)
+        else:
+            batch = ring.gather(rows)
         tensors: Batch = to_tensors(batch | extras, self.device)
         return tensors
 
@@ -195,8 +204,12 @@ class ReplayBufferDataManager(DataManager):
         if item.terminated:
             terminated[item.terminated] = 1
         fields = {**item.outputs, "reward": item.reward, "terminated": terminated}
+        if item.next_mask is not None:
+            fields.setdefault("next_action_mask", item.next_mask)
+        if self._hindsight:
+            fields[PACKED_INFO] = rows_for(ring, item.infos)
         resumed = () if ring.writer is self._identity else self._take_up_writing(item, fields)
-        if len(item.outputs) > 1 or (ring.fields and fields["action"].dtype != ring.fields["action"].dtype):
+        if len(item.outputs) > 1 or (ring.fields and _types_differ(fields["action"], ring.fields["action"])):
             ring.convert(item.next_obs, fields, widened)
         obs, next_obs = item.obs, item.next_obs
         if len(lanes) < self.nenv:
@@ -241,6 +254,9 @@ class ReplayBufferDataManager(DataManager):
         collector, period = self.collector, self.update_period
         while not collection.is_complete:
             step = collector.step(collector.all_lanes) if period else self._step_of_episodes(collection)
+            if self._hindsight:  # now, because the environment may reuse its info
+                infos = {lane: pack(step.infos[lane]) for lane in step.lanes}
+                step.infos = [infos.get(lane) for lane in collector.all_lanes]
             collection.taken += 1
             self.steps += len(step.lanes)
             has_enough = collection.taken >= period if period else not collection.episodes_left
@@ -253,6 +269,8 @@ class ReplayBufferDataManager(DataManager):
         require(not clashes, f"act_fn may not return {clashes}: rename them")
         require_rows(item.outputs, self.nenv)
         ring = self.buffer.ring
+        if self.collector.mask_is_observed and ring.fields and "next_action_mask" not in ring.fields:
+            add_observed_masks(ring, self.env.single_action_space)
         ring.convert(item.next_obs, fields, widened if ring.has_fixed_types else _in_the_new_type)
         ring.has_fixed_types = True
         going_on = sorted({*item.lanes} - {*item.first})
@@ -310,19 +328,9 @@ class ReplayBufferDataManager(DataManager):
                 priorities.admit(rows[:0], evicted=np.concatenate(stale))
             self._admitted = ring.counts.copy()
 
-    def _gather_windows(self, rows: Array) -> Batch:
-        """Each transition with up to `n_step` - 1 that follow it in its episode."""
-        ring, ahead = self.buffer.ring, np.arange(self.n_step)
-        later = np.minimum(ring.steps_after(rows), self.n_step - 1)[:, None]
-        window = ring.shift(rows[:, None], np.minimum(ahead, later))
-        batch, rewards = ring.gather(rows, window[:, -1]), ring.fields["reward"][window]
-        if self._hindsight:
-            self._hindsight.relabel(ring, batch, window, rewards, self._rng)
-        batch["reward"] = (rewards * self.gamma**ahead * (ahead <= later)).sum(1).astype(np.float32)
-        batch["terminated"] = ring.fields["terminated"][window[:, -1]]
-        if self.n_step > 1:
-            batch["discount"] = (self.gamma ** (later[:, 0] + 1) * (1 - batch["terminated"])).astype(np.float32)
-        return batch
+
+def _types_differ(new: Tree, table: Tree) -> bool:
+    return type(new) is not np.ndarray or new.dtype != table.dtype  # `convert` looks at each part of a tree
 
 
 def _in_the_new_type(table: Array, new: Array) -> Array:

@@ -15,6 +15,9 @@ from rl.errors import UsageError
 BOOKKEEPING_BYTES = 16  # the reward, the flag, and the row's episode and age
 STACK_HINT = "obs_history_len needs observations that are stacks of that many frames, oldest first"
 NO_STACK = "if a wrapper above the stack skips steps, give that wrapper the attribute stack_size = None"
+PACKED_INFO = "packed_info"
+OPTIONAL_FIELDS = {"action_mask": True, "next_action_mask": True, PACKED_INFO: 0}
+"""What a transition may lack, as one that was added by hand or saved by an earlier version does, and its filler."""
 
 
 class Ring:
@@ -41,6 +44,7 @@ class Ring:
         self.episode_lengths = np.zeros(0, np.int32)
         self.free_episodes: list[int] = []
         self.first_stacks: dict[int, Tree] = {}  # for the few episodes whose beginning is not stored
+        self.info_layouts: dict[str, int] = {}  # see infos.py
         self.writer: object = None  # who added the latest rows, if that was a data manager
         self.loads = 0
         self.has_fixed_types = False  # once they are those of an environment and its agent
@@ -74,8 +78,7 @@ class Ring:
             self.frames, self.fields = zeros_like_rows(frame, self.rows), zeros_like_rows(fields, self.rows)
             self.first_frames = zeros_like_rows(frame, 0)
         if fields.keys() != self.fields.keys():
-            odd = sorted(fields.keys() ^ self.fields.keys())
-            raise UsageError(f"every transition in a buffer must have the same keys, but only some have {odd}")
+            fields = self._with_same_keys(fields)
         if self.history > 1:
             slides = tree_map(lambda old, new: np.array_equal(old[:, 1:], new[:, :-1]), obs, next_obs)
             require(all(leaves(slides)), f"{STACK_HINT}, but next_obs is not obs moved on by one frame: {NO_STACK}")
@@ -119,7 +122,8 @@ class Ring:
                 raise UsageError(f"the replay buffer holds values of shape {table.shape[1:]}, not {new.shape[1:]}")
             return rule(table, new)
 
-        if self.frames is not None and fields.keys() == self.fields.keys():
+        if self.frames is not None:
+            fields = fields if fields.keys() == self.fields.keys() else self._with_same_keys(fields)
             frame, tables = self._newest_frame(next_obs), (self.frames, self.first_frames, self.fields)
             self.frames, self.first_frames, self.fields = tree_map(converted, tables, (frame, frame, fields))
 
@@ -162,9 +166,12 @@ class Ring:
         return self.rows_back(lanes, ends[lanes] - 1 - picks)
 
     def gather(self, rows: Array, last_rows: Array | None = None) -> Batch:
-        """The transitions at `rows`, with the `next_obs` of `last_rows` if those are given."""
+        """The transitions at `rows`, with the next observation and mask of `last_rows` if those are given."""
         next_obs = self.observations(rows if last_rows is None else last_rows, after=True)
-        return {"obs": self.observations(rows), **_rows_of(self.fields, rows), "next_obs": next_obs}
+        fields = {key: _rows_of(table, rows) for key, table in self.fields.items() if key != PACKED_INFO}
+        if last_rows is not None and "next_action_mask" in fields:
+            fields["next_action_mask"] = _rows_of(self.fields["next_action_mask"], last_rows)
+        return {"obs": self.observations(rows), **fields, "next_obs": next_obs}
 
     def observations(self, rows: Array, *, after: bool = False) -> Tree:
         if self.history == 1:
@@ -196,6 +203,7 @@ class Ring:
             **lent,
             **whole,
             "first_stacks": self.first_stacks,
+            "info_layouts": list(self.info_layouts),
             "added": int(self.counts.sum()),
         }
 
@@ -213,9 +221,19 @@ class Ring:
         for name in _WHOLE:
             setattr(self, name, copy.deepcopy(state[name]))
         self.first_stacks = copy.deepcopy(state.get("first_stacks", {}))
+        self.info_layouts = {layout: index + 1 for index, layout in enumerate(state.get("info_layouts", ()))}
         self.frames, self.fields, self.writer, self.loads = None, {}, None, self.loads + 1
         for name in PER_ROW if "frames" in state else ():
             setattr(self, name, tree_map(lambda saved: self._full_length(saved, "disposable" in state), state[name]))
+
+    def _with_same_keys(self, fields: Batch) -> Batch:
+        """Fill in the optional fields that either these new rows or the tables lack."""
+        if odd := sorted((fields.keys() ^ self.fields.keys()) - OPTIONAL_FIELDS.keys()):
+            raise UsageError(f"every transition in a buffer must have the same keys, but only some have {odd}")
+        for key in sorted(fields.keys() - self.fields.keys()):
+            self.fields[key] = _filled(key, fields[key], self.rows)
+        lacking = self.fields.keys() - fields.keys()
+        return fields | {key: _filled(key, self.fields[key], len(fields["reward"])) for key in lacking}
 
     def _open_episode(self, lane: int, obs: Tree, *, is_padded: bool) -> None:
         """Begin an episode at `obs`. A stack from the middle of a real episode is not padded."""
@@ -278,6 +296,13 @@ def _rows_of(tables: Tree, rows: Array) -> Tree:
     if type(tables) is dict:
         return {key: _rows_of(table, rows) for key, table in tables.items()}
     return tuple(_rows_of(table, rows) for table in tables)
+
+
+def _filled(key: str, example: Array, rows: int) -> Array:
+    table: Array = zeros_like_rows(example, rows)
+    if filler := OPTIONAL_FIELDS[key]:
+        table[:] = filler
+    return table
 
 
 def _lend(view: Array) -> Array:
