@@ -40,6 +40,8 @@ SETTINGS = {
     "ddpg": f"Pendulum-v1 {REPLAY}",
     "td3": f"Pendulum-v1 {REPLAY} --n-step 3",
     "sac": f"Pendulum-v1 {REPLAY}",
+    "tqc": f"Pendulum-v1 {REPLAY} --quantiles 5",
+    "crossq": f"Pendulum-v1 {REPLAY} --noise-color 1",
     "discrete-sac": f"CartPole-v1 {REPLAY} --workers 2",
     "dqn": f"CartPole-v1 {REPLAY} --priority-alpha 0.6",
 }

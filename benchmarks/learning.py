@@ -36,6 +36,11 @@ class Task:
     changes: dict = field(default_factory=dict)
     deterministic: bool = True
     steps: int | None = None  # None is the preset's
+    first_seed: int = 0
+
+    @property
+    def seed_numbers(self) -> range:
+        return range(self.first_seed, self.first_seed + self.seeds)
 
 
 HIDDEN = "benchmarks.environments:cartpole_without_velocities"
@@ -66,12 +71,26 @@ TASKS = {
     "ppo-plain-hidden-cartpole": Task("ppo", HIDDEN, changes=RECURRENT, steps=150_000),
     "sac-hindsight-pointmaze": Task("sac", "PointMaze_UMaze-v3"),
     "ppo-halfcheetah": Task("ppo", "HalfCheetah-v4", episodes=10),
-    "ppo-hopper": Task("ppo", "Hopper-v4", episodes=10),
+    "ppo-hopper": Task("ppo", "Hopper-v4", seeds=10, episodes=10),
     "ppo-walker2d": Task("ppo", "Walker2d-v4", episodes=10),
     "sac-halfcheetah": Task("sac", "HalfCheetah-v4", episodes=10),
     "sb3-sac-halfcheetah": Task("sb3", "HalfCheetah-v4", episodes=10),
     "td3-halfcheetah": Task("td3", "HalfCheetah-v4", episodes=10),
     "ddpg-halfcheetah": Task("ddpg", "HalfCheetah-v4", episodes=10),
+    "crossq-halfcheetah": Task("crossq", "HalfCheetah-v4", episodes=10, changes={"compile": True}),
+    "crossq-walker2d": Task("crossq", "Walker2d-v4", episodes=10, changes={"compile": True}),
+    "auto-lunarlander": Task("auto", "LunarLander-v3", steps=300_000),
+    "auto-lunarlander-continuous": Task("auto", "LunarLanderContinuous-v3", steps=150_000),
+    "auto-bipedalwalker": Task("auto", "BipedalWalker-v3", episodes=20, steps=300_000),
+    "auto-mountaincar": Task("auto", "MountainCar-v0", steps=200_000),
+    "auto-mountaincar-continuous": Task("auto", "MountainCarContinuous-v0", steps=50_000),
+    "auto-acrobot": Task("auto", "Acrobot-v1", steps=100_000),
+    "auto-hopper": Task("auto", "Hopper-v5", episodes=20, steps=300_000),
+    "auto-taxi": Task("auto", "Taxi", steps=200_000),
+    # Kept aside while the rules of auto were made.
+    "auto-double-pendulum": Task("auto", "InvertedDoublePendulum-v5", seeds=1, episodes=20, steps=50_000),
+    "auto-frozenlake": Task("auto", "FrozenLake8x8-v1", seeds=1, steps=200_000),
+    "auto-reacher": Task("auto", "Reacher-v5", seeds=1, steps=50_000),
     "discrete-sac-run-and-gun": Task("discrete-sac", "COOM/run_and_gun-v0", episodes=30, deterministic=False),
     "ppo-run-and-gun": Task("ppo", "COOM/run_and_gun-v0", episodes=30, deterministic=False),
 }
@@ -86,10 +105,12 @@ def run_one(name: str, seed: int, runs: Path, compile: bool) -> None:
 
         actor, steps = sb3_reference.trained_actor(seed, folder), sb3_reference.STEPS
     else:
-        agent = ALGORITHMS[task.algo](
-            task.env, rl.preset(task.algo, task.env, compile=compile, **task.changes), seed=seed
-        )
         steps = task.steps or preset_steps(task.algo, task.env)
+        if task.algo == "auto":
+            agent = rl.auto(task.env, steps, seed=seed)
+        else:
+            config = rl.preset(task.algo, task.env, **{"compile": compile} | task.changes)
+            agent = ALGORITHMS[task.algo](task.env, config, seed=seed)
         rl.train(agent, steps, folder, eval_period=None, save_buffer=False, keep_checkpoints=1, progress=False)
         agent.close()
         actor, steps = agent.policy, agent.steps
@@ -127,7 +148,7 @@ def main() -> None:
     if args.seed is not None:
         return run_one(*args.names, args.seed, runs, args.compile)
     for name in [] if args.report else args.names or TASKS:
-        for seed in range(TASKS[name].seeds):
+        for seed in TASKS[name].seed_numbers:
             if not (result := runs / name / f"seed{seed}" / "result.json").exists():
                 flags = [name, "--seed", str(seed), *["--compile"] * args.compile]
                 subprocess.run([sys.executable, "-m", "benchmarks.learning", *flags], check=True)

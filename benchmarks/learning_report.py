@@ -43,7 +43,7 @@ FIGURES = {
 
 def report(tasks, runs: Path, results_file: Path) -> None:
     """Tasks with a seed still to run keep their earlier results, and so do the figures that show them."""
-    planned = {name: [runs / name / f"seed{seed}" for seed in range(task.seeds)] for name, task in tasks.items()}
+    planned = {name: [runs / name / f"seed{seed}" for seed in task.seed_numbers] for name, task in tasks.items()}
     finished = {name: seeds for name, seeds in planned.items() if all((s / "result.json").exists() for s in seeds)}
     results = {
         name: [json.loads((folder / "result.json").read_text()) for folder in folders]

@@ -1,4 +1,4 @@
-"""Gives SB3 and us the same weights, batch and noise, and compares GAE, losses and gradients.
+"""Gives SB3 or sb3-contrib and us the same weights, batch and noise, and compares GAE, losses and gradients.
 
     python -m benchmarks.parity
 
@@ -11,6 +11,8 @@ Deliberate differences, switched off or bridged here:
 - Our Gaussian policy works in units where the action's bounds are -1 and 1; SB3's in the environment's.
   The environments here have those bounds.
 - SB3 adds 1e-6 inside the log of the tanh correction; we use an exact form that is stable in saturation.
+- After its warm-up, our batch renormalisation is Ioffe's formula; sb3-contrib's adds its epsilon after the correction.
+  CrossQ is compared within the warm-up.
 """
 
 import contextlib
@@ -19,14 +21,18 @@ from unittest import mock
 
 import gymnasium as gym
 import numpy as np
+import sb3_contrib
 import stable_baselines3 as sb3
 import torch
 from stable_baselines3.common.logger import configure
 from stable_baselines3.common.type_aliases import ReplayBufferSamples
 
+from rl.algos.crossq import CrossQ, CrossQConfig
 from rl.algos.ddpg import DDPG, DDPGConfig
 from rl.algos.ppo import PPO, PPOConfig
 from rl.algos.sac import SAC, SACConfig
+from rl.algos.tqc import TQC, TQCConfig
+from rl.nn import evaluation_mode
 
 TOLERANCE = 1e-5
 BATCH = 256
@@ -120,8 +126,12 @@ def compare_off_policy(agent, model):
 
     actor, their_actor = list(agent.policy.actor.parameters()), list(model.actor.parameters())
     copy_weights(agent.critics.parameters(), model.critic.parameters())
-    copy_weights(agent.target_critics.network.parameters(), model.critic_target.parameters())
-    if isinstance(agent, SAC):  # our last layer is SB3's two, for the mean and the log of the spread
+    if isinstance(agent, CrossQ):
+        copy_weights(agent.critics.buffers(), model.critic.buffers())
+        copy_weights(agent.policy.actor.buffers(), model.actor.buffers())
+    else:
+        copy_weights(agent.target_critics.network.parameters(), model.critic_target.parameters())
+    if isinstance(agent, SAC | CrossQ):  # our last layer is SB3's two, for the mean and the log of the spread
         *trunk, weight, bias = actor
         copy_weights([*trunk, weight[:1], bias[:1], weight[1:], bias[1:]], their_actor)
         their_actor[-3], their_actor[-2] = their_actor[-2], their_actor[-3]
@@ -135,7 +145,9 @@ def compare_off_policy(agent, model):
 
     with fixed_noise(torch.randn(BATCH, 1, generator=torch.Generator().manual_seed(0))):
         model.train(gradient_steps=1, batch_size=BATCH)
-        critic_loss, actor_loss = agent.critic_loss(batch, batch["obs"]), agent.actor_loss(batch, batch["obs"])
+        critic_loss = agent.critic_loss(batch, batch["obs"])
+        with evaluation_mode(agent.critics):
+            actor_loss = agent.actor_loss(batch, batch["obs"])
     logged = model.logger.name_to_value
     found = {
         "critic loss": difference(critic_loss, logged["train/critic_loss"]),
@@ -143,7 +155,7 @@ def compare_off_policy(agent, model):
         "actor loss": difference(actor_loss, logged["train/actor_loss"] + logged.get("train/ent_coef_loss", 0)),
         "actor gradients": difference(our_gradient(actor_loss, actor), actor_gradients[0]),
     }
-    if isinstance(agent, SAC):
+    if isinstance(agent, SAC | CrossQ):
         ours = our_gradient(actor_loss, [agent.log_temperature])
         found["temperature gradient"] = difference(ours, temperature_gradients[0])
     return found
@@ -159,6 +171,11 @@ def main():
             sb3.DDPG("MlpPolicy", pendulum(), policy_kwargs={"net_arch": [256, 256]}),
         ),
         "SAC": compare_off_policy(SAC(pendulum, SACConfig(), seed=0), sb3.SAC("MlpPolicy", pendulum())),
+        "TQC": compare_off_policy(TQC(pendulum, TQCConfig(), seed=0), sb3_contrib.TQC("MlpPolicy", pendulum())),
+        "CrossQ": compare_off_policy(
+            CrossQ(pendulum, CrossQConfig(), seed=0),
+            sb3_contrib.CrossQ("MlpPolicy", pendulum(), policy_delay=1, policy_kwargs={"net_arch": [256, 256]}),
+        ),
     }
     print("| Algorithm | Largest differences |\n|---|---|")
     for name, found in results.items():

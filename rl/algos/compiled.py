@@ -20,7 +20,7 @@ if TYPE_CHECKING:
     from rl.algos.agent import AnyAgent
 
 Method = TypeVar("Method", bound=Callable[..., Any])
-REPLAY_STEPS_TO_GAIN, ROLLOUT_STEPS_TO_GAIN = 30_000, 75_000
+REPLAY_STEPS_TO_GAIN, ROLLOUT_STEPS_TO_GAIN = 15_000, 75_000
 
 
 def compilable(method: Method) -> Method:

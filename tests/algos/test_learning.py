@@ -20,6 +20,8 @@ QUICK = {
     "ddpg": {**STEADY, "noise_std": 0.3},
     "td3": {**STEADY, "noise_std": 0.3},
     "sac": {**STEADY, "temperature": 0.1},
+    "tqc": {**STEADY, "temperature": 0.1, "quantiles": 5, "dropped_quantiles": 1},
+    "crossq": {**STEADY, "temperature": 0.1, "policy_delay": 1},
     "dqn": {"lr": 1e-2, "epsilon": 0.3},
     "discrete-sac": {"lr": 1e-2},
 }

@@ -26,6 +26,7 @@ DEFAULT_STEPS, DEFAULT_LIVE_STEPS = 200_000, 10_000
 MANY_LANES, MANY_STEPS = 64, 3_000_000  # from here on, data is cheaper than learning from it again and again
 COSTLY_STEP_SECONDS = 0.005  # about two gradient steps
 BUFFER_BYTES = 2e9
+UPDATE_TRANSITIONS = 32  # several gradient steps then share the overhead of an update
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -189,7 +190,7 @@ def _fit_replay(plan: Plan, task: Task, lanes: int) -> None:
     if task.seen is None:
         plan.set(update_period=None, gradient_steps=200)
     else:
-        period = math.ceil(8 / lanes)
+        period = math.ceil(UPDATE_TRANSITIONS / lanes)
         count = max(round(ratio * period * lanes), 1)
         reason = f"there are {count / (period * lanes):.2g} gradient steps for each transition"
         plan.set(reason + ", since those are costly" * task.is_costly, update_period=period, gradient_steps=count)
