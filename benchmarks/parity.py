@@ -10,7 +10,7 @@ Deliberate differences, switched off or bridged here:
   error alone. It is off in both by default.
 - Our Gaussian policy works in units where the action's bounds are -1 and 1; SB3's in the environment's.
   The environments here have those bounds.
-- SB3 adds 1e-6 inside the log of the tanh correction; we use an exact form that is stable in saturation.
+- SB3 adds 1e-6 inside the log of the tanh correction, which is 0 here. Our exact form is stable in saturation.
 - After its warm-up, our batch renormalisation is Ioffe's formula; sb3-contrib's adds its epsilon after the correction.
   CrossQ is compared within the warm-up.
 """
@@ -135,6 +135,7 @@ def compare_off_policy(agent, model):
         *trunk, weight, bias = actor
         copy_weights([*trunk, weight[:1], bias[:1], weight[1:], bias[1:]], their_actor)
         their_actor[-3], their_actor[-2] = their_actor[-2], their_actor[-3]
+        model.actor.action_dist.epsilon = 0.0
         model.log_ent_coef.data.fill_(agent.log_temperature.item())
         temperature_gradients = spy_on_gradients(model.ent_coef_optimizer, [model.log_ent_coef])
     else:

@@ -9,16 +9,32 @@ if TYPE_CHECKING:
     from rl.run.algorithms import preset
     from rl.run.auto.choice import auto
     from rl.run.checkpoints import load, load_policy, save
+    from rl.run.init_policy import init_from
+    from rl.run.recording import collect_demos
     from rl.run.train import train
 
 __version__ = "0.1.0"
-__all__ = ["LinearSchedule", "auto", "load", "load_policy", "preset", "rl_evaluate", "rl_record", "save", "train"]
+__all__ = [
+    "LinearSchedule",
+    "auto",
+    "collect_demos",
+    "init_from",
+    "load",
+    "load_policy",
+    "preset",
+    "rl_evaluate",
+    "rl_record",
+    "save",
+    "train",
+]
 
 _HOMES = {
     "LinearSchedule": "rl.common.settings",
     **dict.fromkeys(["rl_evaluate", "rl_record"], "rl.eval"),
     **dict.fromkeys(["load", "load_policy", "save"], "rl.run.checkpoints"),
     "auto": "rl.run.auto.choice",
+    "collect_demos": "rl.run.recording",
+    "init_from": "rl.run.init_policy",
     "preset": "rl.run.algorithms",
     "train": "rl.run.train",
 }

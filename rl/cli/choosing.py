@@ -2,7 +2,7 @@
 
 import argparse
 
-from rl.cli import arguments
+from rl.cli import arguments, starting
 from rl.cli.quoting import command_line
 from rl.common.limits import require_sizes
 from rl.run import launch
@@ -22,7 +22,8 @@ HELP = (
 def choice_for(args: argparse.Namespace) -> Choice:
     file = read_config(args.config, None)
     groups = arguments.setting_groups(*(algo.config_class for algo in CANDIDATES))
-    agent_flags, env_flags, train_flags = arguments.read_setting_flags(args.rest, groups, AUTO)
+    groups.append(dict.fromkeys(starting.FLAGS, str))
+    agent_flags, env_flags, train_flags, _ = arguments.read_setting_flags(args.rest, groups, AUTO)
     TrainConfig.from_dict(file.train | train_flags)  # so that a mistake is found before anything is played
     require_sizes(vars(args))
     preprocessing, steps = file.env | env_flags, args.steps or file.run.get("steps")

@@ -13,7 +13,7 @@ import torch
 from tqdm import tqdm
 
 from rl import __version__
-from rl.cli import games, inspection, resuming, training
+from rl.cli import demonstrations, games, inspection, resuming, training
 from rl.cli.arguments import Parser
 from rl.cli.output import divert_stdout, results_stream
 from rl.errors import DivergenceError, EnvError, UsageError
@@ -28,7 +28,7 @@ def make_parser() -> Parser:
     parser = Parser(prog="rl", description="Reinforcement learning in pure PyTorch.")
     parser.add_argument("--version", action="version", version=f"plain-rl {__version__}")
     commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
-    for module in training, resuming, inspection, games:
+    for module in training, resuming, inspection, demonstrations, games:
         module.add_commands(commands)
     return parser
 

@@ -17,7 +17,7 @@ from gymnasium import spaces
 from rl.algos.compiled import compiled_if_it_pays
 from rl.algos.discrete_sac import DiscreteSAC
 from rl.algos.sac import SAC
-from rl.cli import arguments, choosing, running
+from rl.cli import arguments, choosing, running, starting
 from rl.common.limits import networks_within_memory, require_sizes
 from rl.common.spaces import Space, action_kinds
 from rl.common.validation import require
@@ -108,7 +108,7 @@ def new_run(
         require_unused(args.out)
     choice = choosing.choice_for(args) if args.algo.lower() == choosing.AUTO else None
     algo = adapt(choice.plan.algo if choice else _algorithm_of(args))
-    file = read_config(args.config, algo.config_class)
+    file, start = read_config(args.config, algo.config_class), starting.Start(args, algo)
     owner = args.algo if ":" in args.algo else algo.name
     agent_flags, env_flags, train_flags = arguments.read_setting_flags(
         args.rest, arguments.setting_groups(algo.config_class), owner
@@ -119,7 +119,8 @@ def new_run(
         config, recipe, steps = choice.config(algo, given), choice.env, choice.plan.steps
     else:
         config, recipe = preset(algo, args.env, **given), arguments.recipe_of(args, file.env | env_flags)
-        steps = args.steps or file.run.get("steps") or preset_steps(algo, args.env)
+        steps = args.steps or file.run.get("steps") or start.default_steps or preset_steps(algo, args.env)
+    config, recipe = start.adapt(config, recipe, steps, {*given, *file.env, *env_flags})
     require_sizes(vars(config) | vars(recipe) | vars(args))
     seed = file.run.get("seed", 0) if args.seed is None else args.seed
     out = args.out or _new_folder(algo.name, args.env)
@@ -130,7 +131,9 @@ def new_run(
 
         def make_agent(config: Any) -> AnyAgent:
             with networks_within_memory():
-                agent = algo(recipe, config, seed=seed, device=device, distributed=launch.is_under_torchrun())
+                agent = start.make_agent(
+                    recipe, config, seed=seed, device=device, distributed=launch.is_under_torchrun()
+                )
             return stack.enter_context(contextlib.closing(agent))
 
         if "compile" not in given:
@@ -139,6 +142,7 @@ def new_run(
         tune_process(1)  # the first weights depend on the thread count
         agent = make_agent(config)
         may_have_codes = not (choice or config.code_grids or "code_grids" in given or agent.networks.encoder)
+        may_have_codes &= not start.takes_a_policy
         if may_have_codes and (grids := code_grids_of(agent.env)):
             stack.close()
             agent = make_agent(dataclasses.replace(config, code_grids=grids))
@@ -189,6 +193,7 @@ def print_help(args: argparse.Namespace, adapt: Adapter = lambda algo: algo) -> 
         config = preset(adapt(algorithm(args.algo)), args.env or "")
         other = " (on Discrete actions, those of discrete-sac apply)" * (type(config) is SAC.config_class)
         parts.append(arguments.settings_help(f"settings of {args.algo}{other * (':' not in args.algo)}", config))
+    parts.append(starting.HELP)
     parts.append(arguments.settings_help("preprocessing", EnvRecipe(id=""), arguments.WRAPPER_SETTINGS))
     parts.append(arguments.settings_help("logs, evaluation and checkpoints", TrainConfig()))
     print(*parts, sep="\n", file=args.results)

@@ -10,10 +10,12 @@ from typing import Any
 from rl.algos.a2c import A2C
 from rl.algos.agent import Agent, AgentConfig
 from rl.algos.agent import AnyAgent as AnyAgent
+from rl.algos.bc import BC
 from rl.algos.crossq import CrossQ
 from rl.algos.ddpg import DDPG
 from rl.algos.discrete_sac import DiscreteSAC
 from rl.algos.dqn import DQN
+from rl.algos.iql import IQL
 from rl.algos.ppo import PPO
 from rl.algos.sac import SAC
 from rl.algos.td3 import TD3
@@ -25,7 +27,7 @@ from rl.envs.recipe import import_user_module
 ALGORITHMS: dict[str, type[AnyAgent]] = {
     algo.name: algo for algo in (PPO, A2C, DDPG, TD3, SAC, TQC, CrossQ, DiscreteSAC, DQN)
 }
-BUILT_IN: dict[str, type[AnyAgent]] = dict(ALGORITHMS)
+BUILT_IN: dict[str, type[AnyAgent]] = ALGORITHMS | {"bc": BC, "iql": IQL}  # these two need demonstrations
 DEFAULT_STEPS = 100_000
 
 

@@ -20,7 +20,7 @@ def test_every_draw_is_standard_normal_and_power_falls_with_the_colour(color):
     for step in 0, 1, 511:
         assert (values[step].mean().item(), values[step].std().item()) == pytest.approx((0, 1), abs=0.1)
     power = torch.fft.rfft(values * torch.hann_window(512)[:, None], dim=0).abs().square().mean(1)
-    assert np.log(power[5] / power[50]) / np.log(10) == pytest.approx(color, abs=0.4)
+    assert (power[5] / power[50]).log10().item() == pytest.approx(color, abs=0.4)
 
 
 class Still(gym.Env):
@@ -41,15 +41,15 @@ class Still(gym.Env):
 
 @pytest.mark.parametrize("algo", [*CONTINUOUS, "dqn", "discrete-sac"])
 def test_actions_are_smooth_in_the_warm_up_and_after_it(algo):
-    def correlations(color):
+    def roughness(color):
         env = Still(spaces.Box(-1, 1, (1,)) if algo in CONTINUOUS else spaces.Discrete(3))
         length = {"rollout_length": 300} if algo in ON_POLICY else {"learning_starts": 150, "update_period": 150}
         agent = make_agent(algo, env, num_envs=None, noise_color=color, **length)
         while agent.steps < 300:
             agent.collect()
-        return [np.corrcoef(part[:-1], part[1:])[0, 1] for part in (env.actions[:150], env.actions[150:300])]
+        return np.abs(np.diff(np.reshape(env.actions[:300], (2, 150)))).mean(1)
 
-    assert min(correlations(2.0)) > 0.5 > 0.3 > max(correlations(0.0))
+    assert (roughness(2.0) < 0.6 * roughness(0.0)).all()
 
 
 @pytest.mark.parametrize(

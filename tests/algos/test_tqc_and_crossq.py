@@ -28,7 +28,10 @@ def test_the_quantile_loss_weighs_each_side_by_its_level():
 def test_tqc_drops_the_highest_of_the_pooled_quantiles_and_its_actor_drops_none():
     agent = make_agent("tqc", ECHO, networks=LINEAR, quantiles=2, dropped_quantiles=1, **NO_ENTROPY)
     flat = [[0.0, 0.0], [0.0, 0.0]]
-    for critics, biases in (agent.target_critics.network, ([4.0, 2.0], [6.0, 100.0])), (agent.critics, ([0, 0], [0, 8])):
+    for critics, biases in (
+        (agent.target_critics.network, ([4.0, 2.0], [6.0, 100.0])),
+        (agent.critics, ([0, 0], [0, 8])),
+    ):
         for tower, bias in zip(critics.towers, biases, strict=True):
             set_layer(tower, flat, bias)
     batch = one_transition([0.0])

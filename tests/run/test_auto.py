@@ -1,0 +1,124 @@
+"""What `auto` chooses for each kind of task, and that the choice is an ordinary run."""
+
+import json
+import shlex
+from functools import partial
+from pathlib import Path
+
+import gymnasium as gym
+import numpy as np
+import pytest
+from gymnasium import spaces
+
+import rl
+from rl.envs import EnvRecipe
+from rl.errors import UsageError
+from rl.run.auto.choice import choose
+from tests.algos import toys
+from tests.run.support import WALK, Walk, live_walk, same_weights
+
+VECTOR, PUSH = spaces.Box(-1, 1, (3,)), spaces.Box(-1, 1, (2,))
+
+
+@pytest.fixture(autouse=True)
+def short_survey(monkeypatch):
+    monkeypatch.setattr("rl.run.auto.survey.FEWEST_STEPS", 50)
+    monkeypatch.setattr("rl.run.auto.survey.MOST_STEPS", 100)
+    monkeypatch.setattr("rl.run.auto.rules.COSTLY_STEP_SECONDS", 600)  # on a busy machine any step may seem costly
+
+
+def of_spaces(observations=VECTOR, actions=PUSH):
+    return partial(toys.AnySpace, observations, actions)
+
+
+def paying(reward):
+    return lambda: gym.wrappers.TransformReward(Walk(), lambda right: reward * right)
+
+
+def camera(height=120, width=160):
+    return toys.AnySpace(spaces.Box(0, 255, (height, width, 3), np.uint8), spaces.Discrete(2))
+
+
+KINDS = {
+    "choices": (Walk, "dqn", {"norm_obs": True, "reward_scale": 1}),
+    "continuous": (of_spaces(), "crossq", {}),
+    "unbounded": (of_spaces(actions=spaces.Box(-np.inf, np.inf, (1,))), "ppo", {}),
+    "several choices": (of_spaces(spaces.Discrete(4), spaces.MultiDiscrete([2, 3])), "ppo", {"norm_obs": False}),
+    "nested pictures": (partial(toys.FindTheDot, nested=True), "dqn", {"image_features": 256}),
+    "continuous from pictures": (of_spaces(spaces.Box(0, 255, (8, 8), np.uint8)), "tqc", {}),
+    "codes": (of_spaces(spaces.Box(0, 9, (5, 5), np.uint8), spaces.Discrete(2)), "ppo", {"code_grids": True}),
+    "masks": (toys.PickALegalOne, "dqn", {}),
+    "goals": (toys.BitFlipping, "dqn", {"hindsight": "future"}),
+    "live": (live_walk, "ppo", {"rollout_length": None, "num_envs": None}),
+    "live and continuous": (partial(live_walk, continuous=True), "crossq", {"update_period": None}),
+    "many lanes": (lambda: gym.make_vec("CartPole-v1", 64), "ppo", {"num_envs": None}),
+    "large rewards": (paying(1e4), "dqn", {"reward_scale": 1e-4}),
+    "small rewards": (paying(1e-5), "dqn", {"reward_scale": 1e5}),
+    "no way forward": ("MountainCar-v0", "dqn", {"noise_color": 2}),
+}
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_each_kind_of_task_gets_an_agent_that_fits(kind, capsys):
+    env, algo, settings = KINDS[kind]
+    agent = rl.auto(env, 600, seed=0, **({"gradient_steps": 1} if algo != "ppo" else {}))
+    assert (agent.name, {name: vars(agent.config)[name] for name in settings}) == (algo, pytest.approx(settings))
+    assert capsys.readouterr().err.startswith(f"auto chose {algo}:\n- ")
+    assert agent.collect() > 0 and all(map(np.isfinite, agent.update().values()))
+
+
+@pytest.mark.parametrize(("space", "steps"), [(spaces.Discrete(3), 500), (spaces.Box(5, 9, (1,)), 600)])
+def test_it_learns_from_observations_far_from_0(space, steps):
+    env = partial(toys.Echo, space, offset=1000.0)
+    agent = rl.auto(env, steps, seed=0, hidden=(32, 32), batch_size=32)
+    toys.learn(agent, steps)
+    assert toys.score(env, agent) > 0.8
+
+
+def test_the_name_plays_no_part_and_schedules_stretch():
+    named, nameless = (choose(env, 5000, {}).plan for env in ("CartPole-v1", lambda: gym.make("CartPole-v1")))
+    assert (named.algo, named.settings) == (nameless.algo, nameless.settings)
+    longer = choose("CartPole-v1", 50_000, {}).plan.settings
+    assert [longer[name].steps / named.settings[name].steps for name in ("lr", "epsilon")] == [10, 10]
+
+
+def test_costly_steps_get_more_gradient_steps(monkeypatch):
+    cheap = choose(Walk, 10**6, {}).plan.settings
+    monkeypatch.setattr("rl.run.auto.rules.COSTLY_STEP_SECONDS", 0)
+    assert choose(Walk, 10**6, {}).plan.settings["gradient_steps"] > cheap["gradient_steps"]
+
+
+def test_large_pictures_are_scaled_and_stacked_unless_the_user_says_otherwise():
+    recipe = EnvRecipe(f"{__name__}:camera")
+    assert choose(recipe, 100, {}).preprocessing == {"resize": (56, 72), "frame_stack": 2}
+    assert choose(EnvRecipe(recipe.id, resize=(40, 40)), 100, {}, kept=["frame_stack"]).preprocessing == {}
+
+
+def test_the_users_settings_hold_and_may_decide_the_algorithm():
+    agent = rl.auto(Walk, 100, gamma=0.5, num_envs=3)
+    assert (agent.config.gamma, agent.env.num_envs) == (0.5, 3)
+    assert rl.auto(Walk, 100, memory="gru").name == "ppo"
+    with pytest.raises(UsageError, match="gama"):
+        rl.auto(Walk, 100, gama=0.5)
+    with pytest.raises(UsageError, match=r"use rl\.auto"):
+        rl.preset("auto", "CartPole-v1")
+
+
+def test_the_printed_flags_give_the_same_run_and_its_config_can_be_edited(command):
+    own = WALK, "--batch-size", 8, "--eval-period", "none"
+    said = command("train", "auto", *own, "--steps", 64, "--out", "auto").err
+    (flags,) = (line.partition(": ")[2] for line in said.splitlines() if line.startswith("as flags"))
+    command("train", "dqn", WALK, *shlex.split(flags), *own[1:], "--out", "plain")
+    assert same_weights(*(rl.load_policy(folder) for folder in ("auto", "plain")))
+
+    run = json.loads(Path("auto/run.json").read_text())
+    run["config"]["gamma"] = 0.5
+    Path("auto/run.json").write_text(json.dumps(run))
+    command("resume", "auto", "--env", WALK, "--steps", 128)
+    assert rl.load("auto", WALK).config.gamma == 0.5
+
+
+def test_mistakes_in_the_command(mistake, command):
+    assert "did you mean" in mistake("train", "auto", WALK, "--gama", 1).lower()
+    assert "no setting --quantiles" in mistake("train", "auto", WALK, "--quantiles", 5)
+    assert "plays a few random episodes" in command("train", "auto", "--help").out
