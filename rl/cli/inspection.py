@@ -17,12 +17,14 @@ from rl.envs.check import check_env
 from rl.envs.ensure import ensure_vec_env
 from rl.envs.recipe import EnvRecipe
 from rl.envs.vector import VecEnv
+from rl.errors import UsageError
 from rl.eval import export_policy, plot_runs, rl_evaluate, rl_record
 from rl.nn.policies import Policy
-from rl.run.checkpoint_format import find_checkpoint
+from rl.run.checkpoint_format import Checkpoint, find_checkpoint
 from rl.run.checkpoints import restore_policy
 from rl.run.config_file import read_config
 from rl.run.description import stored_config
+from rl.run.sequence_plan import tasks_beside
 from rl.run.tuning import tune_process
 
 DIR_HELP = "a run's folder (its latest checkpoint), or a checkpoint such as DIR/best"
@@ -39,6 +41,7 @@ def add_commands(commands: Any) -> None:
     parser = commands.add_parser("export", help="write the policy for torch.export or ONNX")
     parser.add_argument("dir", type=Path, metavar="DIR", help=DIR_HELP)
     parser.add_argument("file", type=Path, metavar="FILE", help=".pt2 or .onnx")
+    _add_task(parser)
     arguments.add_own_class(parser)
     parser.set_defaults(run=export)
 
@@ -46,7 +49,9 @@ def add_commands(commands: Any) -> None:
     parser.add_argument("dirs", type=Path, nargs="+", metavar="DIR", help="runs, folders of seeds, or monitor files")
     parser.add_argument("--out", type=Path, required=True, metavar="FILE", help=".png, .svg or .pdf")
     parser.add_argument("--x", choices=["steps", "time"], default="steps", help="the horizontal axis (default: steps)")
-    parser.add_argument("--metric", help="a column of monitor.csv or metrics.csv (default: the return)")
+    parser.add_argument(
+        "--metric", help="a column of monitor.csv or metrics.csv (default: the return, or each task's evaluations)"
+    )
     parser.add_argument(
         "--window", type=arguments.count, help="episodes or rows to average over (default: 5%%, up to 100)"
     )
@@ -86,7 +91,8 @@ def record(args: argparse.Namespace) -> None:
 
 def export(args: argparse.Namespace) -> None:
     checkpoint = find_checkpoint(args.dir, only="policy")
-    export_policy(restore_policy(checkpoint, "cpu", arguments.own_class_of(checkpoint.manifest, args)), args.file)
+    algo = arguments.own_class_of(checkpoint.manifest, args)
+    export_policy(restore_policy(checkpoint, "cpu", algo, task=args.task), args.file)
     print(args.file, file=args.results)
 
 
@@ -118,10 +124,16 @@ def add_playing(commands: Any, name: str, text: str, run: Callable[..., None], e
         help="take the likeliest action, not a sample",
     )
     parser.add_argument("--device", default="cpu", help="cpu (the default), cuda, mps or auto")
+    _add_task(parser)
     arguments.add_own_class(parser)
     arguments.add_stored_env(parser)
     parser.set_defaults(run=run)
     return parser
+
+
+def _add_task(parser: arguments.Parser) -> None:
+    text = "of a sequence, the task to play, counted from 0 (default: the latest)"
+    parser.add_argument("--task", type=arguments.whole_number, help=text)
 
 
 def add_preprocessing(parser: arguments.Parser) -> None:
@@ -146,13 +158,28 @@ def stored_policy(args: argparse.Namespace) -> Iterator[tuple[VecEnv, Policy]]:
     require_sizes(vars(args))
     tune_process(1)
     checkpoint = find_checkpoint(args.dir, only="policy")
-    algo, source = arguments.own_code_of(checkpoint.manifest, args, to_train=False)
+    algo, source = arguments.own_code_of(_with_env_of_task(checkpoint, args), args, to_train=False)
     with contextlib.closing(ensure_vec_env(source)) as env:
         config = stored_config(checkpoint.manifest, algo, to_train=False)
         device, choice = running.device_of(
             args.device, config, lambda: (env.single_observation_space, env.traits.device)
         )
-        policy = restore_policy(checkpoint, device, algo)
+        policy = restore_policy(checkpoint, device, algo, task=args.task)
         if choice:
             print(choice, file=sys.stderr)
         yield env, policy
+
+
+def _with_env_of_task(checkpoint: Checkpoint, args: argparse.Namespace) -> dict[str, Any]:
+    """The checkpoint's manifest, with the environment of `--task`."""
+    manifest, envs = checkpoint.manifest, [task["env"] for task in tasks_beside(checkpoint)]
+    latest, ids = manifest.get("task"), [env["id"] for env in envs]
+    if args.task is None and args.env in ids and args.env != ids[latest or 0]:
+        index = ids.index(args.env)
+        raise UsageError(f"{args.env} is task {index}: give --task {index}, or --task {latest} for the latest policy")
+    if args.task in (None, latest):
+        return manifest
+    require(latest is not None, f"{args.dir} did not train on a sequence of tasks: leave out --task")
+    require(args.task < latest, f"{args.dir} has not begun task {args.task}: choose from 0 to {latest}")
+    require(envs or args.env, f"{args.dir} doesn't say which environment task {args.task} had: give it with --env")
+    return manifest | ({"env": envs[args.task]} if envs else {})

@@ -7,7 +7,7 @@ from typing import Any, TypeAlias
 import torch
 from torch import Tensor, nn
 
-from rl.nn import ActorCritic, Categorical, Gaussian, SquashedGaussian
+from rl.nn import ActorCritic, Categorical, Gaussian, SquashedGaussian, evaluation_mode
 from rl.types import Batch
 
 Outputs: TypeAlias = tuple[dict[str, Tensor], ...]
@@ -30,14 +30,9 @@ class _Distribution(nn.Module):
 
 def distribution_of(policy: nn.Module, states: Batch, head: Mapping[str, Tensor]) -> Any:
     """With the tensors of `head` in place of the policy's, and with dropout and the like turned off."""
-    modes = [(module, module.training) for module in policy.modules()]
-    policy.eval()
-    try:
-        replaced = {f"policy.{name}": tensor for name, tensor in head.items()}
+    replaced = {f"policy.{name}": tensor for name, tensor in head.items()}
+    with evaluation_mode(policy):
         return torch.func.functional_call(_Distribution(policy), replaced, (states,), tie_weights=False)
-    finally:
-        for module, training in modes:
-            module.training = training
 
 
 def outputs_of(distribution: Any) -> Outputs:

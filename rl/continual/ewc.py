@@ -12,7 +12,7 @@ from rl.types import Count, NonNegative
 
 @dataclass(frozen=True, kw_only=True)
 class EWCConfig(L2Config):
-    penalty_coef: NonNegative = 1e4
+    penalty_coef: NonNegative = 300.0
     """The weight of the penalty, lambda."""
     importance_states: Count = 320
     """How many of a task's states the Fisher information is averaged over."""

@@ -13,7 +13,7 @@ from rl.types import Batch, NonNegative
 
 @dataclass(frozen=True, kw_only=True)
 class L2Config(MethodConfig):
-    penalty_coef: NonNegative = 1e5
+    penalty_coef: NonNegative = 0.03
     """The weight of the penalty, lambda."""
 
 

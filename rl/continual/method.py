@@ -16,10 +16,10 @@ from rl.algos import Agent, OffPolicyAgent, OnPolicyAgent, compilable, only_with
 from rl.continual import parts, plasticity
 from rl.continual.distributions import distribution_of
 from rl.continual.gradients import adding_gradient_of
-from rl.continual.trees import map_leaves, on_device, rows_of
+from rl.continual.trees import on_device, rows_of
 from rl.data import ReplayBufferDataManager, RolloutDataManager
 from rl.errors import UsageError
-from rl.nn import Architecture, DeterministicPolicy, GreedyPolicy, Policy, RunningNorm, Target
+from rl.nn import Architecture, DeterministicPolicy, GreedyPolicy, Policy, RunningNorm, Target, concatenate
 from rl.types import Batch, Count
 
 # A method comes before the algorithm among an agent's bases, so it must bring none of `Agent`'s own methods.
@@ -75,6 +75,8 @@ class Method(_Algorithm):
         """As the algorithm's. `config` may be the algorithm's own, and the method's settings may be keywords."""
         if not isinstance(self, Agent):
             raise UsageError(f"a method needs an algorithm, as in {type(self).__name__}.on(PPO)(env)")
+        if options.get("demos") is not None:
+            raise UsageError("demos are of one task, and would be mixed into them all: leave them out of a sequence")
         settings = {name: options.pop(name) for name in self.method_config.__dataclass_fields__ if name in options}
         if config is None or (issubclass(self.config_class, type(config)) and dataclasses.is_dataclass(config)):
             config = self.config_class(**(vars(config) if config else {}) | settings)
@@ -170,7 +172,7 @@ class Method(_Algorithm):
             draws = (data.buffer.sample(size, rng=rng) for _ in range(batches))
         elif self._recent_states:
             counts, rollouts = zip(*self._recent_states, strict=True)
-            states = map_leaves(lambda *columns: torch.cat(columns), *rollouts)
+            states = concatenate(list(rollouts))
             draws = (rows_of(states, torch.from_numpy(rng.integers(sum(counts), size=size))) for _ in range(batches))
         else:
             raise UsageError(f"task {self.task} has no states yet: collect and update before you end it")

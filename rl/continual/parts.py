@@ -5,7 +5,7 @@ from typing import Any, TypeVar
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from rl.nn import ActorCritic, Critics, Policy
+from rl.nn import Policy
 
 Part = TypeVar("Part")
 
@@ -38,8 +38,10 @@ def statistics(policy: Policy) -> dict[str, Tensor]:
 
 
 def critic_towers(agent: Any) -> list[nn.Module]:
-    towers = [tower for critics in parts_of(agent, Critics) for tower in critics.towers]
-    return [agent.policy.critic, *towers] if isinstance(agent.policy, ActorCritic) else towers
+    """An actor and a critic are of one class, whichever module holds them."""
+    actor = agent.policy.actor
+    holders = [agent.policy, *(module for module in parts_of(agent, nn.Module) if not isinstance(module, Policy))]
+    return [part for holder in holders for part in holder.modules() if type(part) is type(actor) and part is not actor]
 
 
 def temperatures(agent: Any) -> list[Tensor]:

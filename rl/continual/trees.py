@@ -8,12 +8,10 @@ import torch
 from rl.types import Tree
 
 
-def map_leaves(function: Callable[..., Any], tree: Tree, *others: Tree) -> Tree:
+def map_leaves(function: Callable[[Any], Any], tree: Tree) -> Tree:
     if isinstance(tree, dict):
-        return {key: map_leaves(function, tree[key], *(other[key] for other in others)) for key in tree}
-    if isinstance(tree, tuple):
-        return tuple(map_leaves(function, *branches) for branches in zip(tree, *others, strict=True))
-    return function(tree, *others)
+        return {key: map_leaves(function, branch) for key, branch in tree.items()}
+    return tuple(map_leaves(function, branch) for branch in tree) if isinstance(tree, tuple) else function(tree)
 
 
 def rows_of(tree: Tree, index: Any) -> Tree:

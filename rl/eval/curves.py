@@ -20,7 +20,7 @@ from rl.files.text import PathLike, read_text
 Runs = PathLike | Sequence[PathLike] | Mapping[str, PathLike | Sequence[PathLike]]
 
 # With the algorithm, environment and config, these tell apart experiments that were set up in Python.
-_SETUP = "custom_class", "custom_networks", "num_envs", "observation_space", "action_space", "world_size"
+_SETUP = "custom_class", "custom_networks", "num_envs", "observation_space", "action_space", "world_size", "method"
 
 
 @dataclass(frozen=True)
@@ -31,6 +31,8 @@ class Run:
     seed: object = None
     description: str = ""
     world_size: int = 1
+    tasks: tuple[str, ...] = ()
+    """Of a sequence, each task's label."""
 
 
 class Series(NamedTuple):
@@ -43,13 +45,13 @@ class Series(NamedTuple):
 def find_curves(runs: Runs) -> list[tuple[str, list[Run]]]:
     """Each curve's label and runs."""
     if isinstance(runs, Mapping):
-        labelled = [(str(key), [run for path in _paths(runs[key]) for run in _find_runs(path)]) for key in runs]
+        labelled = [(str(key), [run for path in _paths(runs[key]) for run in find_runs(path)]) for key in runs]
         for label, group in labelled:
             require(group, f"the curve {label!r} has no runs: give it at least one path")
         return labelled
     groups: dict[tuple[bool, Path, object], list[Run]] = {}
     for path in _paths(runs):
-        for run in _find_runs(path):
+        for run in find_runs(path):
             is_listed = run.path == path
             settings = run.settings or (path if is_listed else None)
             groups.setdefault((is_listed, _home(run.path).parent, settings), []).append(run)
@@ -79,7 +81,7 @@ def read_series(run: Run, x: str, metric: str) -> Series:
     if metric not in columns and metrics_file.is_file():
         table = Table(metrics_file, expect="steps")
         require(metric in table.columns, _no_column(run, metric, [*columns, *table.columns]))
-        xs, ys, points = _numbers(table, "seconds" if x == "time" else "steps"), _numbers(table, metric), "rows"
+        xs, ys, points = numbers_in(table, "seconds" if x == "time" else "steps"), numbers_in(table, metric), "rows"
     else:
         require(episodes, f"{run.path} has no finished episode yet: train for longer or leave it out")
         require(metric in columns, _no_column(run, metric, [*columns]))
@@ -93,11 +95,17 @@ def read_series(run: Run, x: str, metric: str) -> Series:
     return Series(xs[known], ys[known], points)
 
 
+def task_label(env: Mapping[str, Any]) -> str:
+    """A stored environment's id, and the arguments that are not the folder of its maps."""
+    args = ", ".join(f"{name}={value}" for name, value in env["args"].items() if name != "scenarios")
+    return f"{env['id']} ({args})" if args else str(env["id"])
+
+
 def _no_column(run: Run, name: str, known: list[str]) -> str:
     return f"{run.path} has no column {name!r}: {suggest(name, known)}"
 
 
-def _numbers(table: Table, name: str) -> NDArray[np.float64]:
+def numbers_in(table: Table, name: str) -> NDArray[np.float64]:
     require(name in table.columns, f"{table.path} has lost its column {name!r}: restore it")
     index, values = table.columns.index(name), []
     for line, cells in table.rows:
@@ -124,9 +132,9 @@ def _paths(paths: PathLike | Sequence[PathLike]) -> list[Path]:
     return list({Path(path).resolve(): Path(path) for path in listed}.values())
 
 
-def _find_runs(path: Path) -> list[Run]:
+def find_runs(path: Path) -> list[Run]:
     require(path.exists(), f"{path} does not exist: give a run folder or a monitor file")
-    if not path.is_dir() or any(path.glob("*monitor.csv")):
+    if not path.is_dir() or any(path.glob("*monitor.csv")) or (path / "metrics.csv").is_file():
         return [_read_run(path)]
     folders = {file.parent for file in path.glob("*/*monitor.csv")}
     folders |= {file.parent for file in path.glob("*/*/*monitor.csv") if file.parent.parent not in folders}
@@ -141,12 +149,17 @@ def _read_run(path: Path) -> Run:
     text = read_text(file)
     try:
         run = json.loads(text)
-        settings = json.dumps([run["algo"], run["env"], run["config"], *map(run.get, _SETUP)], sort_keys=True)
-        description = f"{run.get('custom_class') or run['algo']} {(run['env'] or {}).get('id') or ''}".strip()
+        tasks = [task["env"] for task in run["sequence"]["tasks"]] if "sequence" in run else []
+        settings = json.dumps([run["algo"], tasks or run["env"], run["config"], *map(run.get, _SETUP)], sort_keys=True)
+        subject = run["method"] if tasks else (run["env"] or {}).get("id") or ""
+        description, labels = (
+            f"{run.get('custom_class') or run['algo']} {subject}".strip(),
+            tuple(map(task_label, tasks)),
+        )
         world_size = run.get("world_size", 1)
         if not isinstance(world_size, int) or world_size < 1:
             raise ValueError(f"world_size is {world_size!r}")
     except (ValueError, KeyError, TypeError, AttributeError) as error:
         cause = f"no {error}" if isinstance(error, KeyError) else error
         raise UsageError(f"{file} does not describe a run ({cause}): restore it or move it away") from error
-    return Run(path, settings, run.get("seed"), description, world_size)
+    return Run(path, settings, run.get("seed"), description, world_size, labels)

@@ -12,7 +12,7 @@ from rl.common.settings import checked
 from rl.common.validation import require
 from rl.envs.doom.engine import Engine
 from rl.envs.doom.maps import find_files
-from rl.envs.doom.scenarios import SCENARIOS, TICS_PER_STEP, Episode
+from rl.envs.doom.scenarios import SCENARIOS, SPARSE_REWARDS, TICS_PER_STEP, Episode
 from rl.errors import EnvError, UsageError
 
 FRAME_SIZE = 84
@@ -26,6 +26,7 @@ class DoomEnv(gym.Env[Pixels, np.int64]):
 
     `scenario` is an id without its version, such as "COOM/run_and_gun". For COOM's, `scenarios` is the
     COOM/env/scenarios folder of a checkout (by default $COOM_SCENARIOS) and `variant` names one of its maps.
+    `sparse_rewards` pays only for what the scenario is about, as in COOM's sequence COC.
     """
 
     metadata = {
@@ -42,6 +43,7 @@ class DoomEnv(gym.Env[Pixels, np.int64]):
         *,
         scenarios: str | os.PathLike[str] | None = None,
         variant: str = "default",
+        sparse_rewards: bool = False,
         render_mode: str | None = None,
     ) -> None:
         scenario, variant = checked("scenario", scenario, str), checked("variant", variant, str)
@@ -49,6 +51,11 @@ class DoomEnv(gym.Env[Pixels, np.int64]):
         require(render_mode in (None, "rgb_array"), f"render_mode must be 'rgb_array', not {render_mode!r}")
         self.render_mode = render_mode
         self._scenario = SCENARIOS[scenario]
+        is_sparse = checked("sparse_rewards", sparse_rewards, bool)
+        require(
+            not is_sparse or scenario in SPARSE_REWARDS, f"{scenario} has its map's rewards: leave out sparse_rewards"
+        )
+        self._reward = SPARSE_REWARDS[scenario] if is_sparse else self._scenario.reward
         self._engine = Engine(*find_files(scenario, scenarios, variant))
         self._episode: Episode | None = None
         self._screen: Pixels | None = None
@@ -91,7 +98,7 @@ class DoomEnv(gym.Env[Pixels, np.int64]):
             info = self._summary(episode)
         else:
             self._episode, info = episode, {}
-        return self._frames.copy(), float(self._scenario.reward(episode)), terminated, truncated, info
+        return self._frames.copy(), float(self._reward(episode)), terminated, truncated, info
 
     def render(self) -> Any:
         """The newest screen at the engine's own 160x120."""

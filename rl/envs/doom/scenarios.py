@@ -38,7 +38,7 @@ class Episode:
         self.reached_exit = False
         self.steady_health_steps = 0
         self.furthest_earlier_x = start.x
-        self.sum_of_x = 0.0
+        self.sum_of_x = self.highest_earlier_sum_of_x = 0.0
 
     def record(self, player: Player, tics: int, map_reward: float, game_over: bool) -> None:
         self.earlier.append(self.now)
@@ -48,6 +48,7 @@ class Episode:
         self.map_reward = map_reward
         self.reached_exit = game_over and not player.dead
         self.steady_health_steps = 0 if self.change("health") else self.steady_health_steps + 1
+        self.highest_earlier_sum_of_x = max(self.highest_earlier_sum_of_x, self.sum_of_x)
         self.sum_of_x += player.x
 
     def change(self, variable: str) -> float:
@@ -130,4 +131,14 @@ SCENARIOS = {
     "Doom/take_cover": Scenario(map_reward, tics_survived, 0, 2100),
     "Doom/deadly_corridor": Scenario(map_reward, reached_exit, 0, 1),
     "Doom/my_way_home": Scenario(map_reward, reached_exit, 0, 1),
+}
+
+SPARSE_REWARDS: dict[str, Measure] = {
+    **dict.fromkeys(["COOM/run_and_gun", "COOM/chainsaw"], lambda e: 5 * e.rose("kills")),
+    **dict.fromkeys(
+        ["COOM/health_gathering", "COOM/hide_and_seek", "COOM/raise_the_roof", "COOM/floor_is_lava"], lambda e: 0.01
+    ),
+    "COOM/arms_dealer": lambda e: 30 * e.rose("user2"),
+    # COOM compares x itself with this bound on its sum.
+    "COOM/pitfall": lambda e: e.highest_earlier_sum_of_x < SCENARIOS["COOM/pitfall"].high <= e.sum_of_x,
 }

@@ -1,6 +1,6 @@
 import pytest
 
-from rl.envs.doom.scenarios import SCENARIOS, Episode, Player
+from rl.envs.doom.scenarios import SCENARIOS, SPARSE_REWARDS, Episode, Player
 
 START = Player(x=0, y=0, z=0, health=50, kills=0, ammo=0, dead=0, user1=0, user2=0)
 
@@ -25,6 +25,26 @@ def test_rewards_and_scores_worked_out_by_hand(name, changes, rewards, score):
         paid.append(scenario.reward(episode))
     assert paid == pytest.approx(rewards)
     assert scenario.score(episode) == score
+
+
+@pytest.mark.parametrize(
+    ("name", "changes", "rewards"),
+    [
+        *((name, [{"x": 300}, {"kills": 1}], [0, 5]) for name in ("run_and_gun", "chainsaw")),
+        *(
+            (name, [{"x": 300, "health": 60}, {"user2": 1, "z": 8}], [0.01, 0.01])
+            for name in ("health_gathering", "hide_and_seek", "raise_the_roof", "floor_is_lava")
+        ),
+        ("arms_dealer", [{"user1": 1, "x": 100}, {"user2": 1}], [0, 30]),
+        ("pitfall", [{"x": 80_000}, {}, {"x": -80_000}, {"x": 80_000, "dead": 1}], [0, 1, 0, 0]),
+    ],
+)
+def test_sparse_rewards_worked_out_by_hand(name, changes, rewards):
+    episode, paid = Episode(START), []
+    for change in changes:
+        episode.record(episode.now._replace(**change), tics=4, map_reward=1000, game_over=False)
+        paid.append(SPARSE_REWARDS[f"COOM/{name}"](episode))
+    assert paid == rewards
 
 
 def test_success_is_the_clipped_share_of_the_range():
