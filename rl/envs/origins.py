@@ -26,6 +26,10 @@ def rewind(env: gym.Env[Any, Any], origin: dict[str, Any] | None) -> Origin:
     if origin is not None and "emulator" in origin:
         _restore_atari(env, origin)
     generator = game.np_random
+    if isinstance(generator, np.random.RandomState):  # as DeepMind Control's have
+        if origin is not None:
+            generator.set_state(origin)
+        return dict(generator.get_state(legacy=False))
     if not isinstance(generator, np.random.Generator):
         return None
     if origin is not None:

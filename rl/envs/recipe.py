@@ -2,6 +2,7 @@
 
 import copy
 import dataclasses
+import functools
 import inspect
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -103,7 +104,10 @@ class EnvRecipe(Settings):
                 arguments = {"frameskip": 1, **arguments}
             if self.time_limit:
                 spec = dataclasses.replace(spec, max_episode_steps=None)
-            return gym.make(spec, disable_env_checker=True, **arguments), atari
+            make = functools.partial(gym.make, spec, disable_env_checker=True)
+            env = make(**arguments)
+            hides_its_modes = not hasattr(creator, "metadata") and accepts(creator, "render_mode")
+            return _with_frames(env, make, arguments) if hides_its_modes else env, atari
         except (gym.error.Error, ModuleNotFoundError) as error:
             raise UsageError(f"can't make {self.id}: {error}") from error
 
@@ -115,16 +119,7 @@ class EnvRecipe(Settings):
             if unknown := [name for name in self.args if f"unexpected keyword argument {name!r}" in str(error)]:
                 raise UsageError(f"{self.id} takes no argument {unknown[0]!r}: leave it out") from error
             raise
-        # PettingZoo's factories take any keywords, so only what they make shows whether it can render.
-        may_ask = is_multi_agent(made) and accepts(factory, "render_mode") and "render_mode" not in arguments
-        if (
-            may_ask
-            and not render_mode_of(made)
-            and "rgb_array" in getattr(made, "metadata", {}).get("render_modes", ())
-        ):
-            made.close()
-            return factory(**arguments, render_mode="rgb_array")
-        return made
+        return _with_frames(made, factory, arguments) if is_multi_agent(made) and accepts(factory, "render_mode") else made
 
     def _arguments_for(self, creator: Callable[..., Any], defaults: dict[str, Any]) -> dict[str, Any]:
         signature = inspect.signature(creator)
@@ -176,3 +171,15 @@ class EnvRecipe(Settings):
             require_memory(needed, "a stack of frames", "lower frame_stack")
             env = wrappers.FrameStackObservation(env, stack_size)
         return env
+
+
+def _with_frames(env: Any, make: Callable[..., Any], arguments: dict[str, Any]) -> Any:
+    """For a function that takes any keywords, where only the `env` that it made shows whether it can render."""
+    modes = getattr(env, "metadata", {}).get("render_modes", ())
+    if "render_mode" in arguments or render_mode_of(env) or "rgb_array" not in modes:
+        return env
+    env.close()
+    try:
+        return make(**arguments, render_mode="rgb_array")
+    except TypeError:  # it passes its keywords on to something else
+        return make(**arguments)

@@ -1,3 +1,5 @@
+import sys
+
 import gymnasium as gym
 import numpy as np
 import pytest
@@ -10,7 +12,7 @@ from rl.envs.pictures import Pictures
 from rl.envs.wrappers import ClippedRewards
 from rl.errors import UsageError
 from rl.eval import rl_evaluate
-from tests.toys import counter, zero_act_fn, zero_actor
+from tests.toys import Counter, counter, zero_act_fn, zero_actor
 
 COUNTER, CAMERA = "tests.toys:Counter", f"{__name__}:camera"
 
@@ -153,6 +155,19 @@ def test_atari_learns_from_lives_and_reports_whole_unclipped_games():
 
 def test_a_factory_is_not_given_the_atari_recipe_twice():
     assert EnvRecipe(id=f"{__name__}:pong")().observation_space.shape == (4, 84, 84)
+
+
+def test_an_id_whose_function_takes_any_keywords_is_asked_for_frames(monkeypatch):
+    makers = {"Open-v0": lambda **given: Counter(**given), "Shut-v0": lambda **given: Counter(round(2.5, **given))}
+    for name, make in makers.items():
+        monkeypatch.setitem(gym.registry, name, gym.envs.registration.EnvSpec(name, make))
+    assert [EnvRecipe(name)().render_mode for name in ("Open-v0", "Shut-v0")] == ["rgb_array", None]
+
+
+def test_a_package_that_is_missing_is_named(monkeypatch):
+    monkeypatch.setitem(sys.modules, "minigrid", None)
+    with pytest.raises(UsageError, match="pip install minigrid"):
+        EnvRecipe("MiniGrid-Absent-v0")()
 
 
 def test_names():
