@@ -66,6 +66,7 @@ CASES = [
     Case("flappy-bird-gymnasium", f"ppo FlappyBird-v0 {SHORT}"),
     Case("minatar", f"dqn MinAtar/Breakout-v1 {SHORT}", INEXACT),
     Case("gymnasium-robotics", "sac PointMaze_UMaze --hindsight future --time-limit 3"),
+    Case("gymnasium-robotics", "sac FetchReach --hindsight future --time-limit 3", "pip install mujoco=="),
     Case("shimmy", "sac dm_control/cartpole-balance-v0 --time-limit 3"),
     Case("ale-py", f"ppo ALE/Breakout-v5 {SHORT}"),
     Case("popgym", f"ppo popgym-RepeatPreviousEasy-v0 --memory gru {SHORT}", NO_VIDEO),

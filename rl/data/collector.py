@@ -310,7 +310,7 @@ class Collector:
             step.truncated.append(lane)
         if ended := bool(terminated or truncated):
             self.running[lane] = False
-        if self.mask is not None or not ended:
+        if self.mask is not None or (self._wants_masks and not ended):
             self._read_mask(lane, info, step.next_obs, is_last=ended)
         if (ended or "episode_info" in info) and (episode := self.records[lane].finished_episode(lane, info, ended)):
             self.episodes.append(episode)

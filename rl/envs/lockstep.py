@@ -65,9 +65,11 @@ class LockstepVecEnv(VecEnv):
 
     def _with_fillers(self, lanes: Sequence[int], actions: Any) -> Tree:
         """A batch with the actions of `lanes`, from another batch or from a list with one for each lane."""
+        if type(actions) is np.ndarray and len(lanes) == self.num_envs:  # the usual case, at each step
+            return actions.astype(self._fillers.dtype)
         batch = to_numpy(self._fillers)
         if type(actions) is type(batch) and len(lanes):
-            index = slice(None) if len(lanes) == self.num_envs else np.array(lanes, np.intp)
+            index = np.array(lanes, np.intp)
             put(batch, index, take(actions, index))
         else:
             for lane in lanes:

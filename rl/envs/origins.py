@@ -3,7 +3,7 @@
 import math
 import sys
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, cast
 
 import gymnasium as gym
 import numpy as np
@@ -25,10 +25,12 @@ def rewind(env: gym.Env[Any, Any], origin: dict[str, Any] | None) -> Origin:
     game = env.unwrapped
     if origin is not None and "emulator" in origin:
         _restore_atari(env, origin)
-    generator = game.np_random
-    if isinstance(generator, np.random.RandomState):  # as DeepMind Control's have
-        if origin is not None:
-            generator.set_state(origin)
+    generator: Any = game.np_random
+    if origin is not None and "has_gauss" in origin:  # of a RandomState, which may come only with a seeded reset
+        if not isinstance(generator, np.random.RandomState):
+            game.np_random = generator = cast(Any, np.random.RandomState())
+        generator.set_state(origin)
+    if isinstance(generator, np.random.RandomState):
         return dict(generator.get_state(legacy=False))
     if not isinstance(generator, np.random.Generator):
         return None

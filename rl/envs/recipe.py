@@ -27,6 +27,7 @@ from rl.envs.registry import import_user_module as import_user_module
 from rl.envs.wrappers import AtariLives, ClippedRewards, EpisodeInfo
 from rl.errors import UsageError
 
+NEWER_MUJOCO = "Gymnasium-Robotics failed a check of its own, as 1.4 does with MuJoCo 4: run `pip install mujoco==3.3.7`"
 STACK_COPIES = 6  # the wrapper's own, its space's bounds, and the observations in flight
 
 
@@ -110,6 +111,10 @@ class EnvRecipe(Settings):
             return _with_frames(env, make, arguments) if hides_its_modes else env, atari
         except (gym.error.Error, ModuleNotFoundError) as error:
             raise UsageError(f"can't make {self.id}: {error}") from error
+        except AssertionError as error:
+            if "gymnasium_robotics" in str(spec.entry_point) and not str(error):
+                raise UsageError(f"can't make {self.id}: {NEWER_MUJOCO}") from error
+            raise
 
     def _call(self, factory: Callable[..., Any]) -> Any:
         arguments = self._arguments_for(factory, {})

@@ -44,6 +44,8 @@ def import_user_module(name: str) -> Any:
     except (ModuleNotFoundError, TypeError) as error:
         fix = "leave out .py" if name.endswith(".py") else "install it, or run from its folder"
         raise UsageError(f"can't import {name!r} ({error}): {fix}") from error
+    except ImportError as error:  # PettingZoo says in this way where an environment has moved to
+        raise UsageError(f"can't import {name!r}: {error}") from error
 
 
 def find_spec(env_id: str) -> EnvSpec:

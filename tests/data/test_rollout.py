@@ -206,3 +206,22 @@ def test_an_environment_that_does_not_repeat_itself_starts_afresh():
 def test_bad_calls(act_fn, options, message):
     with pytest.raises(UsageError, match=message):
         RolloutDataManager([Counter, Counter], act_fn, "cpu", **options).rollout()
+
+
+@pytest.mark.filterwarnings("error::UserWarning")
+def test_an_environment_with_numpys_old_generator_resumes_exactly():
+    class OldRandom(Counter):
+        def reset(self, *, seed=None, options=None):
+            if seed is not None:
+                self.np_random = np.random.RandomState(seed)
+            return super().reset()
+
+        def observe(self):
+            return np.float32([self.np_random.rand()])
+
+    saved, loaded = (RolloutDataManager(OldRandom, zero_act_fn, "cpu", rollout_length=4, seed=0) for _ in range(2))
+    saved.rollout()
+    loaded.load_state_dict(saved.state_dict())
+    for manager in saved, loaded:
+        manager.rollout()
+    assert torch.equal(saved.storage.batch["obs"], loaded.storage.batch["obs"])

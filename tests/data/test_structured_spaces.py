@@ -109,6 +109,34 @@ def test_masks_are_obeyed_and_a_truncated_step_has_its_own_next_one(make):
     assert [step.next_mask[0].nonzero()[0].tolist() for step in steps] == [[1], [2], [1]]
 
 
+class MaskedOrders(gym.vector.VectorEnv):
+    """A simulator of endless episodes, where only `what == count % 3` is legal."""
+
+    num_envs, single_observation_space = 2, MaskInObservation.observation_space
+    single_action_space = spaces.Dict(what=spaces.Discrete(3), how=spaces.Box(0, 2, (1,)))
+
+    def observe(self):
+        return {"count": self.count.float(), "action_mask": (torch.arange(3) == self.count % 3).to(torch.int8)}
+
+    def reset(self, *, seed=None, options=None):
+        self.count = torch.zeros(2, 1, dtype=torch.int64)
+        return self.observe(), {}
+
+    def step(self, actions):
+        self.count, no = self.count + 1, torch.zeros(2, dtype=torch.bool)
+        return self.observe(), 10 * actions["what"] + actions["how"][:, 0], no, no, {}
+
+
+def test_a_simulator_takes_nested_actions_and_gives_masks_in_its_observations():
+    def act(obs, action_mask):
+        return {"action": {"what": action_mask.int().argmax(1), "how": obs["count"]}, "value": torch.zeros(2)}
+
+    data = RolloutDataManager(MaskedOrders(), act, "cpu", rollout_length=4)
+    data.rollout()
+    assert type(data.collector).__name__ == "SimulatorCollector"
+    assert data.storage.batch["reward"].tolist() == [0, 11, 22, 2] * 2
+
+
 def test_only_the_last_observation_may_allow_nothing():
     def observe(self):
         return {"count": np.zeros(1), "action_mask": np.full(3, self.count < 1)}
