@@ -27,7 +27,9 @@ from rl.envs.registry import import_user_module as import_user_module
 from rl.envs.wrappers import AtariLives, ClippedRewards, EpisodeInfo
 from rl.errors import UsageError
 
-NEWER_MUJOCO = "Gymnasium-Robotics failed a check of its own, as 1.4 does with MuJoCo 4: run `pip install mujoco==3.3.7`"
+NEWER_MUJOCO = (
+    "Gymnasium-Robotics failed a check of its own, as 1.4 does with MuJoCo 4: run `pip install mujoco==3.3.7`"
+)
 STACK_COPIES = 6  # the wrapper's own, its space's bounds, and the observations in flight
 
 
@@ -124,7 +126,9 @@ class EnvRecipe(Settings):
             if unknown := [name for name in self.args if f"unexpected keyword argument {name!r}" in str(error)]:
                 raise UsageError(f"{self.id} takes no argument {unknown[0]!r}: leave it out") from error
             raise
-        return _with_frames(made, factory, arguments) if is_multi_agent(made) and accepts(factory, "render_mode") else made
+        return (
+            _with_frames(made, factory, arguments) if is_multi_agent(made) and accepts(factory, "render_mode") else made
+        )
 
     def _arguments_for(self, creator: Callable[..., Any], defaults: dict[str, Any]) -> dict[str, Any]:
         signature = inspect.signature(creator)
