@@ -58,7 +58,7 @@ def test_more_gradient_steps_need_no_more_waits(algo):
             agent.update()
         return gpu.waits - before
 
-    assert 0 < waits(2) == waits(4)
+    assert 0 < waits(3) == waits(6)
 
 
 @pytest.mark.parametrize(

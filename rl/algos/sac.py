@@ -2,7 +2,6 @@
 
 import math
 from dataclasses import dataclass
-from typing import Any
 
 import torch
 from gymnasium import spaces
@@ -47,16 +46,12 @@ class SAC(OffPolicyAgent[SACConfig, SquashedGaussianPolicy]):
     def build(self, architecture: Architecture) -> None:
         config = self.config
         only_with(self.config, config.learn_temperature, "learn_temperature", "target_entropy")
-        self.critics = self.place(self.make_critics(architecture))
+        self.critics = self.place(Critics(architecture, self.policy, count=2))
         self.target_critics = Target(self.critics)
         self.log_temperature = torch.tensor(math.log(config.temperature), device=self.device, requires_grad=True)
         # The actor's and the temperature's losses share no parameter, so one optimiser steps both.
         self.actor_optimizer = self.make_optimizer([*self.policy.actor.parameters(), self.log_temperature])
         self.critic_optimizer = self.make_optimizer(self.critics.parameters())
-
-    def make_critics(self, architecture: Architecture) -> Any:
-        """A module with an `encoder`, which is called with features and actions."""
-        return Critics(architecture, self.policy, count=2)
 
     @property
     def target_entropy(self) -> float:
@@ -94,16 +89,12 @@ class SAC(OffPolicyAgent[SACConfig, SquashedGaussianPolicy]):
         self.record(critic_loss=loss)
         return loss
 
-    def action_value(self, features: Tree, action: Tensor) -> Tensor:
-        """Q(s, a) = min_i Q_i(s, a)"""
-        value: Tensor = self.critics(features, action).min(0).values
-        return value
-
     def actor_loss(self, batch: Batch, features: Tree) -> Tensor:
-        """-(Q(s, a) + alpha H(pi(s))), where a ~ pi(s), plus the temperature's loss"""
+        """-(min_i Q_i(s, a) + alpha H(pi(s))), where a ~ pi(s), plus the temperature's loss"""
         action, log_prob = self.policy.distribution(features).sample_with_log_prob(self.generator)
         entropy = -log_prob.mean()
-        loss: Tensor = -(self.action_value(features, action).mean() + self.log_temperature.detach().exp() * entropy)
+        q = self.critics(features, action).min(0).values
+        loss: Tensor = -(q.mean() + self.log_temperature.detach().exp() * entropy)
         self.record(actor_loss=loss, entropy=entropy)
         if self.config.learn_temperature:
             return loss + temperature_loss(self.log_temperature, entropy, self.target_entropy)

@@ -1,13 +1,15 @@
 """Truncated Quantile Critics (Kuznetsov et al., 2020): SAC whose critics learn the distribution of the return."""
 
+import math
 from dataclasses import dataclass
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
-from rl.algos.sac import SAC, SACConfig
+from rl.algos import only_with
+from rl.algos.sac import SAC, SACConfig, temperature_loss
 from rl.errors import UsageError
-from rl.nn import Architecture, Policy
+from rl.nn import Architecture, Critics, Policy, Target
 from rl.types import Batch, Count, Natural, Tree
 
 __all__ = ["TQC", "TQCConfig", "quantile_huber_loss"]
@@ -35,17 +37,14 @@ def quantile_huber_loss(quantiles: Tensor, targets: Tensor) -> Tensor:
     return (torch.where(u < 0, 1 - tau[:, None], tau[:, None]) * huber).mean((1, 2, 3))
 
 
-class QuantileCritics(nn.Module):
-    """Two critics on the policy's shared encoder, which is theirs to train."""
+class QuantileCritics(Critics):
+    """Two critics that give several numbers each."""
 
     def __init__(self, architecture: Architecture, policy: Policy, quantiles: int) -> None:
-        super().__init__()
-        self.encoder = policy.encoder
-        self.towers = nn.ModuleList(
-            architecture.tower("critic", quantiles, action_inputs=policy.actions.size) for _ in range(2)
-        )
+        super().__init__(architecture, policy, count=0)
+        self.towers.extend(architecture.tower("critic", quantiles, action_inputs=policy.actions.size) for _ in range(2))
 
-    def forward(self, features: Tree, action: Tensor) -> Tensor:
+    def forward(self, features: Tree, action: Tensor | None = None) -> Tensor:
         """Quantiles of the return, of shape (batch, critics, quantiles)."""
         return torch.stack([tower(features, action) for tower in self.towers], dim=1)
 
@@ -57,10 +56,16 @@ class TQC(SAC):
     config_class = TQCConfig
     config: TQCConfig
 
-    def make_critics(self, architecture: Architecture) -> nn.Module:
-        if self.config.dropped_quantiles >= self.config.quantiles:
-            raise UsageError(f"dropped_quantiles would leave no target: keep it below {self.config.quantiles}")
-        return QuantileCritics(architecture, self.policy, self.config.quantiles)
+    def build(self, architecture: Architecture) -> None:
+        config = self.config
+        only_with(config, config.learn_temperature, "learn_temperature", "target_entropy")
+        if config.dropped_quantiles >= config.quantiles:
+            raise UsageError(f"dropped_quantiles would leave no target: keep it below {config.quantiles}")
+        self.critics = self.place(QuantileCritics(architecture, self.policy, config.quantiles))
+        self.target_critics = Target(self.critics)
+        self.log_temperature = torch.tensor(math.log(config.temperature), device=self.device, requires_grad=True)
+        self.actor_optimizer = self.make_optimizer([*self.policy.actor.parameters(), self.log_temperature])
+        self.critic_optimizer = self.make_optimizer(self.critics.parameters())
 
     def critic_loss(self, batch: Batch, features: Tree) -> Tensor:
         """Quantile regression on y_i = r + gamma (z_i - alpha log pi(a'|s')), for the lowest quantiles z of (s', a')"""
@@ -77,7 +82,12 @@ class TQC(SAC):
         self.record(critic_loss=loss)
         return loss
 
-    def action_value(self, features: Tree, action: Tensor) -> Tensor:
-        """The mean of all quantiles. The actor's objective drops none."""
-        value: Tensor = self.critics(features, action).mean((1, 2))
-        return value
+    def actor_loss(self, batch: Batch, features: Tree) -> Tensor:
+        """-(mean_i z_i(s, a) + alpha H(pi(s))) over all quantiles, where a ~ pi(s), plus the temperature's loss"""
+        action, log_prob = self.policy.distribution(features).sample_with_log_prob(self.generator)
+        entropy = -log_prob.mean()
+        loss: Tensor = -(self.critics(features, action).mean() + self.log_temperature.detach().exp() * entropy)
+        self.record(actor_loss=loss, entropy=entropy)
+        if self.config.learn_temperature:
+            return loss + temperature_loss(self.log_temperature, entropy, self.target_entropy)
+        return loss

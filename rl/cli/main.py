@@ -13,7 +13,7 @@ import torch
 from tqdm import tqdm
 
 from rl import __version__
-from rl.cli import demonstrations, games, inspection, resuming, training
+from rl.cli import demonstrations, games, inspection, resuming, sequences, training
 from rl.cli.arguments import Parser
 from rl.cli.output import divert_stdout, results_stream
 from rl.errors import DivergenceError, EnvError, UsageError
@@ -28,7 +28,7 @@ def make_parser() -> Parser:
     parser = Parser(prog="rl", description="Reinforcement learning in pure PyTorch.")
     parser.add_argument("--version", action="version", version=f"plain-rl {__version__}")
     commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
-    for module in training, resuming, inspection, demonstrations, games:
+    for module in training, resuming, sequences, inspection, demonstrations, games:
         module.add_commands(commands)
     return parser
 
@@ -44,7 +44,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         warnings.showwarning = _show_warning
         try:
             args, rest = make_parser().parse_known_args(argv)
-            if rest and args.run is not training.train:
+            if rest and args.run not in (training.train, sequences.sequence):
                 raise UsageError(f"unrecognized arguments: {' '.join(rest)}: see rl {argv[0]} --help")
             args.argv, args.rest = argv, rest
             with results_stream() as args.results:
