@@ -107,31 +107,38 @@ class ImageEncoder(nn.Module):
 
 
 class CodeGridEncoder(nn.Module):
-    """Gives each cell of a grid of codes `CELL_FEATURES` learned numbers, from one-hot codes of its channels.
+    """Embeds each cell of a grid from the one-hot codes of its channels, and convolves the result once.
 
     A space such as Minigrid's allows 256 codes and uses eleven. So a code is written in hexadecimal, with each digit
-    one-hot: the first 16 codes are as unlike as can be, and any 65,536 in a row are still told apart.
+    one-hot: the first 16 codes are all equally unlike, and any 65,536 in a row are still told apart.
     """
 
-    CELL_FEATURES = 16
     place_values: Tensor
     digits: Tensor
 
     def __init__(self, space: CodeGrid) -> None:
         super().__init__()
-        self.layout = planes, _, _, channels = grid_layout(space.shape)
-        codes = min(int(space.high.max()) - int(space.low.min()) + 1, 16**4)
+        self.layout = planes, height, width, channels = grid_layout(space.shape)
+        codes = int(space.high.max()) - int(space.low.min()) + 1
         places = [16**power for power in range(4) if power == 0 or 16**power < codes]
+        digits = torch.arange(16.0).repeat(len(places), 1)
+        digits[1:, 0] = -1  # leading zeros get no input, which would be on in every cell and slow learning
         self.register_buffer("place_values", torch.tensor(places), persistent=False)
-        self.register_buffer("digits", torch.arange(16.0), persistent=False)
-        self.embedding = nn.Linear(planes * channels * len(places) * 16, self.CELL_FEATURES)
+        self.register_buffer("digits", digits, persistent=False)
+        self.embedding = nn.Linear(planes * channels * digits.numel(), 16)
+        stride, padding = (2, (1 - height % 2, 1 - width % 2)) if min(height, width) >= 7 else (1, (1, 1))
+        self.convolution = nn.Conv2d(16, 32, 3, stride, padding)
+
+    def one_hot(self, obs: Tensor) -> Tensor:
+        """Of shape (batch, height, width, inputs)."""
+        planes, height, width, channels = self.layout
+        cells = obs.reshape(-1, planes, height, width, channels).movedim(1, 3).long()
+        digits = cells[..., None] % 16**4 // self.place_values % 16
+        return (digits.float()[..., None] == self.digits).flatten(3).float()
 
     def forward(self, obs: Tensor) -> Tensor:
-        planes, height, width, channels = self.layout
-        cells = obs.reshape(-1, planes, height * width, channels).transpose(1, 2).flatten(2).long()
-        digits = (cells[..., None] % 16**4 // self.place_values % 16).flatten(2).float()
-        one_hot = (digits[..., None] == self.digits).flatten(2).float()
-        features: Tensor = self.embedding(one_hot).relu().flatten(1)
+        embedded = 2 * self.embedding(self.one_hot(obs))  # few inputs are on, so the usual initial weights are small
+        features: Tensor = self.convolution(embedded.permute(0, 3, 1, 2)).relu().flatten(1)
         return features
 
 

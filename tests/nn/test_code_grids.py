@@ -54,8 +54,7 @@ def test_other_environments_are_not_reset_to_find_out():
 @pytest.mark.parametrize(("low", "high", "dtype"), [(0, 255, np.uint8), (-3, 13, np.int8), (-900, 4000, np.int64)])
 def test_every_code_has_its_own_input_and_the_first_ones_are_equally_far_apart(low, high, dtype):
     encoder = CodeGridEncoder(CodeGrid(low, high, (1, 1), dtype))
-    encoder.embedding = nn.Identity()
-    inputs = encoder(torch.from_numpy(np.arange(low, high + 1).astype(dtype)).reshape(-1, 1, 1))
+    inputs = encoder.one_hot(torch.from_numpy(np.arange(low, high + 1).astype(dtype)).reshape(-1, 1, 1)).flatten(1)
     assert len(inputs.unique(dim=0)) == high - low + 1
     assert len(torch.pdist(inputs[-low:][:14]).unique()) == 1
 
