@@ -192,7 +192,7 @@ def _fit_replay(plan: Plan, task: Task, lanes: int) -> None:
     else:
         period = math.ceil(UPDATE_TRANSITIONS / lanes)
         count = max(round(ratio * period * lanes), 1)
-        reason = f"there are {count / (period * lanes):.2g} gradient steps for each transition"
+        reason = f"each update takes {count} gradient steps for {period * lanes} new transitions"
         plan.set(reason + ", since those are costly" * task.is_costly, update_period=period, gradient_steps=count)
     if task.has_goals:
         plan.set("the observation has goals, so failures are replayed as successes", hindsight="future")
