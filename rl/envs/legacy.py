@@ -40,7 +40,7 @@ def as_gymnasium(env: Any) -> gym.Env[Any, Any]:
 class LegacyEnv(gym.Env[Any, Any]):
     def __init__(self, env: Any) -> None:
         self.env = env
-        self._rl_ownership = Ownership.of(env)
+        self._rl_ownership = Ownership.shared_with(env)
         self.observation_space = space_from_json(space_to_json(env.observation_space))
         self.action_space = space_from_json(space_to_json(env.action_space))
         self.metadata = dict(getattr(env, "metadata", None) or {})

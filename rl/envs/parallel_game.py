@@ -61,7 +61,7 @@ class ParallelGame(gym.Env[Any, Any]):
         _require_simultaneous_moves(env)
         observation_space, action_space = shared_spaces(env)
         self.env, self.agents, self.time_limit = env, tuple(env.possible_agents), time_limit
-        self._rl_ownership = Ownership.of(env)
+        self._rl_ownership = Ownership.shared_with(env)
         self._seats = [_Seat(observation_space, action_space) for _ in self.agents]
         self.views = [only_encodable(preprocess(seat) if preprocess else seat) for seat in self._seats]
         self.observation_space, self.action_space = self.views[0].observation_space, self.views[0].action_space

@@ -174,7 +174,8 @@ class EnvRecipe(Settings):
         if (self.resize or self.grayscale) and not atari:
             env = Pictures(env, self.resize, self.grayscale)
         if (stack_size := self.frame_stack or (4 if atari else 1)) > 1:
-            if not atari:  # the stack keeps arrays that the environment may reuse
+            has_new_arrays = env.observation_space.shape and (atari or self.resize or self.grayscale)
+            if not has_new_arrays:  # the stack keeps arrays that the environment may reuse
                 env = wrappers.TransformObservation(only_encodable(env), copy.deepcopy, None)
             needed = STACK_COPIES * stack_size * nbytes(env.observation_space)
             require_memory(needed, "a stack of frames", "lower frame_stack")

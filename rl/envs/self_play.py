@@ -56,7 +56,7 @@ class SelfPlay(gym.Env[Any, Any]):
         """The agent's name in the game under way."""
         self.observation_space, self.action_space = shared_spaces(game)
         self.metadata, self.render_mode = dict(getattr(game, "metadata", {})), render_mode_of(game)
-        self._rl_ownership = Ownership.of(game)
+        self._rl_ownership = Ownership.shared_with(game)
         self._sampler = copy.deepcopy(self.action_space)
         self._memories: dict[Any, Any] = {}  # a recurrent opponent's state in each seat
 

@@ -50,17 +50,26 @@ class Ownership:
     """Notes who last reset an environment object, since several vector environments may wrap the same one."""
 
     holder: int | None = None
+    is_in_use = False  # by any vector environment so far
     latest_claim = -1  # changes with every claim on any environment, so that a holder seldom has to ask
     _tokens = itertools.count()
 
     @classmethod
     def of(cls, env: Any) -> "Ownership":
+        ownership = cls.shared_with(env)
+        ownership.is_in_use = True
+        return ownership
+
+    @classmethod
+    def shared_with(cls, env: Any) -> "Ownership":
+        """For an adapter around `env` to keep as its own `_rl_ownership`."""
         ownership: Ownership = vars(getattr(env, "unwrapped", env)).setdefault("_rl_ownership", cls())
         return ownership
 
     @staticmethod
     def is_known(env: Any) -> bool:
-        return "_rl_ownership" in vars(getattr(env, "unwrapped", env))
+        ownership = vars(getattr(env, "unwrapped", env)).get("_rl_ownership")
+        return ownership is not None and ownership.is_in_use
 
     @classmethod
     def new_token(cls) -> int:

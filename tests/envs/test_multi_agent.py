@@ -197,6 +197,9 @@ def test_only_games_that_were_made_here_are_closed():
     for env in given, lambda: made:
         ensure_vec_env(env).close()
     assert (given.closes, made.closes) == (0, 1)
+    preprocessed = ensure_vec_env(EnvRecipe(SHIFTS, time_limit=2))
+    preprocessed.close()
+    assert preprocessed.takes_any_count and preprocessed.games.envs[0].env.closes == 1
 
 
 @pytest.mark.parametrize(
