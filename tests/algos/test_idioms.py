@@ -237,7 +237,7 @@ def test_gradients_stay_and_every_module_is_called(algo):
     assert all(parameter.grad is not None for parameter in networks_of(agent).parameters())
     assert {type(module) for module in parts if list(module.parameters(recurse=False))} - {
         type(agent.policy.actions)
-    } <= {*(nn.Linear, nn.Conv2d, nn.LayerNorm, nn.LSTMCell, nn.GRUCell)}
+    } <= {*(nn.Linear, nn.Conv2d, nn.LayerNorm, nn.LSTMCell, nn.GRUCell, rl.nn.BatchRenorm)}
 
 
 @every_algorithm

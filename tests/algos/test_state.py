@@ -245,7 +245,7 @@ OTHER_VALUES = {
     **{"lambda_": 0.1, "value_coef": 9.0, "entropy_coef": 9.0, "norm_rewards": True, "log_std": -2.0, "memory": "gru"},
     **{"batch_size": 4, "epochs": 1, "clip_range": 1e-6, "value_clip_range": 1e-6, "target_kl": 1e-12, "tau": 0.5},
     **{"buffer_size": 10, "learning_starts": 40, "update_period": 3, "gradient_steps": 2, "n_step": 3},
-    **{"priority_alpha": 0.9, "noise": "ou", "noise_std": 0.9, "policy_delay": 3, "target_noise_std": 0.9},
+    **{"priority_alpha": 0.9, "noise": "ou", "noise_std": 0.9, "policy_delay": 1, "target_noise_std": 0.9},
     **{"target_noise_clip": 0.01, "temperature": 0.01, "target_entropy": 9.0, "target_entropy_share": 1.0},
     **{"epsilon": 0.0, "target_period": 1, "memory_size": 3, "sequence_length": 2, "priority_beta": 0.0},
     **{"noise_theta": 0.9, "episodes_per_update": 2, "hindsight": "final", "hindsight_share": 0.1},
