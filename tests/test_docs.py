@@ -37,10 +37,11 @@ def test_the_code_on_each_page_runs(page, tmp_path, monkeypatch):
 def test_the_commands_on_the_first_pages_run(name, tmp_path):
     text = (ROOT / name).read_text()
     (tmp_path / "corridor.py").write_text(PYTHON_BLOCK.findall(text)[0])  # as the page on environments says
+    (tmp_path / "mine.py").write_text("import gymnasium\nmake_env = lambda: gymnasium.make('CartPole-v1')")
     commands = [shlex.split(line, comments=True) for line in re.findall(r"^rl .*", text, re.MULTILINE)]
     assert commands
     for words in commands:
-        shorter = ["--steps", "1600"] * (words[1] == "train")
+        shorter = ["--steps", "100" if words[2] == "auto" else "1600"] * (words[1] == "train")
         finished = subprocess.run([sys.executable, "-m", *words, *shorter], cwd=tmp_path, capture_output=True)
         assert finished.returncode == 0, (words, finished.stderr)
 

@@ -165,6 +165,9 @@ def _fit_ppo(plan: Plan, task: Task, lanes: int) -> None:
     plan.set(gamma=_gamma(task), norm_rewards=True, lr=plan.falling(3e-4 if is_image else 1.5e-3, 5e-5))
     if kinds != {spaces.Box}:
         plan.set(entropy_coef=plan.falling(0.02, 0.002))
+    if task.is_sparse:
+        reason = "advantages are not standardised, which would blow noise up until a reward is found"
+        plan.set(reason, norm_advantages=False, **({} if kinds == {spaces.Box} else {"entropy_coef": 0.003}))
     if spaces.Box in kinds:
         plan.set(log_std=-0.5)
     if kinds == {spaces.Box}:
