@@ -24,7 +24,7 @@ from rl.envs.parallel_game import ParallelGame, is_multi_agent, render_mode_of
 from rl.envs.pictures import Pictures
 from rl.envs.registry import find_game, find_spec
 from rl.envs.registry import import_user_module as import_user_module
-from rl.envs.wrappers import AtariLives, ClippedRewards, EpisodeInfo
+from rl.envs.wrappers import AtariLives, EpisodeInfo
 from rl.errors import UsageError
 
 NEWER_MUJOCO = (
@@ -170,7 +170,7 @@ class EnvRecipe(Settings):
         if atari:
             env = AtariLives(EpisodeInfo(env))
         if atari or self.clip_rewards:
-            env = ClippedRewards(env if atari else EpisodeInfo(env))
+            env = wrappers.ClipReward(env if atari else EpisodeInfo(env), -1.0, 1.0)
         if (self.resize or self.grayscale) and not atari:
             env = Pictures(env, self.resize, self.grayscale)
         if (stack_size := self.frame_stack or (4 if atari else 1)) > 1:

@@ -3,7 +3,6 @@
 from typing import Any
 
 import gymnasium as gym
-import numpy as np
 
 from rl.envs.vector import Info, Outcome
 
@@ -26,18 +25,6 @@ class EpisodeInfo(gym.Wrapper[Any, Any, Any, Any]):
         self._length += 1
         episode = {"reward": self._reward, "length": self._length, "done": bool(terminated or truncated)}
         return obs, reward, terminated, truncated, {**info, "episode_info": episode}
-
-
-class ClippedRewards(gym.wrappers.ClipReward[Any, Any]):
-    """Clips to [-1, 1], also the rewards that a goal environment computes for hindsight replay."""
-
-    def __init__(self, env: gym.Env[Any, Any]) -> None:
-        super().__init__(env, -1.0, 1.0)
-        if env.has_wrapper_attr("compute_reward"):
-            self.compute_reward = self._clipped_goal_reward
-
-    def _clipped_goal_reward(self, *args: Any, **kwargs: Any) -> Any:
-        return np.clip(self.env.get_wrapper_attr("compute_reward")(*args, **kwargs), -1.0, 1.0)
 
 
 class AtariLives(gym.Wrapper[Any, Any, Any, Any]):

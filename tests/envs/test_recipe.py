@@ -6,13 +6,12 @@ import pytest
 import torch
 from gymnasium import spaces
 
-from rl.data import RolloutDataManager
+from rl.data import ReplayBuffer, ReplayBufferDataManager, RolloutDataManager
 from rl.envs import EnvRecipe
 from rl.envs.pictures import Pictures
-from rl.envs.wrappers import ClippedRewards
 from rl.errors import UsageError
 from rl.eval import rl_evaluate
-from tests.toys import Counter, counter, zero_act_fn, zero_actor
+from tests.toys import Counter, GoalCounter, counter, zero_act_fn, zero_actor
 
 COUNTER, CAMERA = "tests.toys:Counter", f"{__name__}:camera"
 
@@ -94,9 +93,16 @@ def test_a_stack_of_an_array_that_the_environment_reuses():
     assert env.step(np.zeros(1))[0].tolist() == [[0], [1]]
 
 
+class CostlyGoals(GoalCounter):
+    def compute_reward(self, achieved_goal, desired_goal, info):
+        return 5 * super().compute_reward(achieved_goal, desired_goal, info)
+
+
 def test_goal_rewards_are_clipped_like_the_real_ones():
-    env = ClippedRewards(counter(compute_reward=lambda self, achieved, desired, info: achieved - desired))
-    assert env.get_wrapper_attr("compute_reward")(np.array([0.0, 4.5]), 5, {}).tolist() == [-1, -0.5]
+    recipe = EnvRecipe(f"{__name__}:CostlyGoals", clip_rewards=True)
+    data = ReplayBufferDataManager(ReplayBuffer(9), recipe, zero_act_fn, "cpu", 9, seed=0, hindsight="future")
+    data.step_until_update()
+    assert set(data.sample(100)["reward"].tolist()) == {-1, 0}
 
 
 def showing(space):
