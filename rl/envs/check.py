@@ -2,10 +2,9 @@
 
 import copy
 import hashlib
-import re
 import statistics
 import time
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any, Literal, get_args
@@ -16,9 +15,18 @@ from gymnasium import spaces
 from rl.common.grids import find_code_grids
 from rl.common.machine import memory_limit
 from rl.common.settings import Count, Natural, checked
-from rl.common.spaces import ARRAY_SPACES, choice_counts, flat_mask, has_mask_part, nbytes, require_action_space
+from rl.common.spaces import ARRAY_SPACES, has_mask_part, nbytes, require_action_space
 from rl.common.validation import require
-from rl.envs.actions import observed_mask, random_legal_action
+from rl.envs.check_values import (
+    Broken,
+    as_numbers,
+    call_safely,
+    checked_random_action,
+    is_picture,
+    is_scalar,
+    leaf_spaces,
+    leaf_values,
+)
 from rl.envs.encodable import left_out_message, only_encodable
 from rl.envs.ensure import EnvLike, is_source
 from rl.envs.legacy import LegacyEnv, as_gymnasium
@@ -78,10 +86,6 @@ def check_env(env: EnvLike, *, steps: int = 1000, buffer_size: int = 1_000_000, 
     return sorted(first.findings.values(), key=lambda finding: get_args(_Level).index(finding.level))
 
 
-class _Broken(Exception):
-    """A fault that makes further play pointless."""
-
-
 class _Play:
     """One environment from its first reset to its closing, and what was seen on the way."""
 
@@ -110,13 +114,13 @@ class _Play:
         try:
             yield
             self.finished = True
-        except _Broken as error:
+        except Broken as error:
             self.report("error", str(error))
         finally:
             try:
                 if self.owned:
-                    _call("close()", self.env.close)
-            except _Broken as error:
+                    call_safely("close()", self.env.close)
+            except Broken as error:
                 self.report("error", str(error))
 
     def check_spaces(self, buffer_size: int) -> None:
@@ -134,9 +138,9 @@ class _Play:
             self.report("warning", left_out_message(left_out))
         observations: Any = getattr(self.env, "observation_space", None)
         actions: Any = getattr(self.env, "action_space", None)
-        for name, space in _leaf_spaces(observations, "observation"):
+        for name, space in leaf_spaces(observations, "observation"):
             if not isinstance(space, ARRAY_SPACES):
-                raise _Broken(
+                raise Broken(
                     f"the space of {name} is {space!r}: use Gymnasium's Box, Discrete, MultiDiscrete or "
                     "MultiBinary, or a Dict or Tuple of them"
                 )
@@ -144,8 +148,8 @@ class _Play:
             require_action_space(actions)
             size = buffer_size * (nbytes(observations) / (self._find("stack_size") or 1) + nbytes(actions) + 30)
         except UsageError as error:
-            raise _Broken(str(error)) from None
-        for name, box in _leaf_spaces(actions, "action"):
+            raise Broken(str(error)) from None
+        for name, box in leaf_spaces(actions, "action"):
             if isinstance(box, spaces.Box) and np.abs([box.low, box.high], dtype=float).max() >= 1e30:
                 self.report(
                     "warning", f"{name} is unbounded, so a policy can't be scaled to it: give its Box finite limits"
@@ -165,7 +169,7 @@ class _Play:
         for step in range(steps if script is None else min(steps, len(script))):
             if ended:
                 info = self._reset()
-            action = _legal_action(sampler, *self._mask(info)) if script is None else script[step]
+            action = checked_random_action(sampler, *self._mask(info)) if script is None else script[step]
             self.actions.append(copy.deepcopy(action))
             info, ended = self._step(action)
             self.episodes += ended
@@ -174,30 +178,30 @@ class _Play:
 
     def _reset(self, seed: int | None = None) -> Mapping[str, Any]:
         fix = "define reset(self, *, seed=None, options=None) and return (obs, info)"
-        result = _call("reset()", lambda: self.env.reset(seed=seed), api_fix=fix)
+        result = call_safely("reset()", lambda: self.env.reset(seed=seed), api_fix=fix)
         if not (isinstance(result, tuple) and len(result) == 2 and isinstance(result[1], Mapping)):
-            raise _Broken(f"reset() does not return (obs, info), as in the old Gym API: {fix}")
+            raise Broken(f"reset() does not return (obs, info), as in the old Gym API: {fix}")
         self._observe(result[0], ())
         return result[1]
 
     def _step(self, action: Any) -> tuple[Mapping[str, Any], bool]:
         fix = "return (obs, reward, terminated, truncated, info), not the old Gym API's four values"
         started = time.perf_counter()
-        result = _call("step()", lambda: self.env.step(action), api_fix=fix)
+        result = call_safely("step()", lambda: self.env.step(action), api_fix=fix)
         self.durations.append(time.perf_counter() - started)
         if not isinstance(result, tuple) or len(result) != 5:
             got = f"{len(result)} values" if isinstance(result, tuple) else f"a {type(result).__name__}"
-            raise _Broken(f"step() returns {got}: {fix}")
+            raise Broken(f"step() returns {got}: {fix}")
         obs, reward, terminated, truncated, info = result
-        if not _is_scalar(reward, "biuf"):
-            raise _Broken(f"the reward is {reward!r:.60}, not a number: return a float")
+        if not is_scalar(reward, "biuf"):
+            raise Broken(f"the reward is {reward!r:.60}, not a number: return a float")
         if not np.isfinite(reward):
             self.report("error", "a reward is NaN or infinite: look for a division by zero or an overflow")
         for name, flag in (("terminated", terminated), ("truncated", truncated)):
-            if not _is_scalar(flag, "biu") or flag not in (0, 1):
-                raise _Broken(f"{name} is {flag!r:.60}: return True or False")
+            if not is_scalar(flag, "biu") or flag not in (0, 1):
+                raise Broken(f"{name} is {flag!r:.60}: return True or False")
         if not isinstance(info, Mapping):
-            raise _Broken(f"the info of step() is a {type(info).__name__}: return a dict, even an empty one")
+            raise Broken(f"the info of step() is a {type(info).__name__}: return a dict, even an empty one")
         self._observe(obs, (float(reward), bool(terminated), bool(truncated)))
         return info, bool(terminated or truncated)
 
@@ -209,11 +213,11 @@ class _Play:
                 )
         self.previous = []
         digest = hashlib.blake2b(repr(outcome).encode())
-        for name, space, value in _leaf_values(self.env.observation_space, obs, "observation"):
-            array = _numbers(value)
+        for name, space, value in leaf_values(self.env.observation_space, obs, "observation"):
+            array = as_numbers(value)
             if array is None or array.shape != space.shape:
                 got = f"is {value!r:.60}" if array is None else f"has shape {array.shape}"
-                raise _Broken(f"{name} {got}, but its space has shape {space.shape}: make them agree")
+                raise Broken(f"{name} {got}, but its space has shape {space.shape}: make them agree")
             self.previous.append((name, value, array.copy()))
             digest.update(array.tobytes())
             if not np.isfinite(array).all():
@@ -228,7 +232,7 @@ class _Play:
                     f"{name} is outside its space (values from {array.min():g} to {array.max():g}): "
                     "widen the space or clip the observation",
                 )
-            if isinstance(space, spaces.Box) and not _is_picture(space):
+            if isinstance(space, spaces.Box) and not is_picture(space):
                 self.peaks[name] = np.maximum(self.peaks.get(name, 0), np.abs(array.astype(float)).ravel())
         self.digests.append(digest.digest())
         self.obs = obs
@@ -240,7 +244,7 @@ class _Play:
         if "action_mask" in info:
             return info["action_mask"], False
         if callable(masks := self._find("action_masks")):
-            return _call("action_masks()", masks), False
+            return call_safely("action_masks()", masks), False
         is_observed = has_mask_part(self.env.observation_space, self.env.action_space)
         return self.obs["action_mask"] if is_observed else None, is_observed
 
@@ -285,78 +289,3 @@ class _Play:
                 f"no episode ended in {taken:,} steps, and evaluation waits for an end: unless episodes are "
                 "just long, use --time-limit N",
             )
-
-
-def _call(name: str, function: Callable[[], Any], *, api_fix: str = "") -> Any:
-    try:
-        return function()
-    except Exception as error:
-        # Gymnasium's wrappers trip over the old API before its result gets here.
-        old_api = re.search(r"argument '(seed|options)'|unpack \(expected (5, got 4|2)", str(error))
-        fix = api_fix if api_fix and old_api else "fix it in the environment"
-        cause = " ".join(str(error).split())
-        raise _Broken(f"{name} raised {type(error).__name__} ({cause:.300}): {fix}") from error
-
-
-def _numbers(value: Any) -> Any:
-    """The value as a numeric array, or None."""
-    try:
-        array = np.asarray(value)
-    except (ValueError, TypeError, RuntimeError):
-        return None
-    return array if array.dtype.kind in "biuf" else None
-
-
-def _is_scalar(value: Any, kinds: str) -> bool:
-    array = _numbers(value)
-    return array is not None and array.ndim == 0 and array.dtype.kind in kinds
-
-
-def _is_picture(space: spaces.Box) -> bool:
-    """Whether its encoder scales it by its bounds, so that the size of its values doesn't matter."""
-    sides = sorted(space.shape)[-2:]
-    if len(sides) == 2 and space.dtype == np.uint8:
-        return sides[0] >= 5
-    return bool(len(sides) == 2 and sides[0] >= 8 and space.low.min() == 0 and space.high.max() <= 255)
-
-
-def _children(space: Any) -> dict[Any, Any] | None:
-    if isinstance(space, spaces.Tuple):
-        return dict(enumerate(space.spaces))
-    return dict(space.spaces) if isinstance(space, spaces.Dict) else None
-
-
-def _leaf_spaces(space: Any, name: str) -> Iterator[tuple[str, Any]]:
-    if (children := _children(space)) is None:
-        yield name, space
-    for key, child in (children or {}).items():
-        yield from _leaf_spaces(child, f"{name}[{key!r}]")
-
-
-def _leaf_values(space: Any, value: Any, name: str) -> Iterator[tuple[str, Any, Any]]:
-    if (children := _children(space)) is None:
-        yield name, space, value
-        return
-    parts = dict(enumerate(value)) if isinstance(value, tuple | list) else value
-    if not isinstance(parts, Mapping) or set(parts) != set(children):
-        got = f"has the parts {list(parts)}" if isinstance(parts, Mapping) else f"is a {type(value).__name__}"
-        raise _Broken(f"{name} {got}, but its space has the parts {list(children)}: make them agree")
-    for key, child in children.items():
-        yield from _leaf_values(child, parts[key], f"{name}[{key!r}]")
-
-
-def _legal_action(space: Any, mask: Any, is_observed: bool) -> Any:
-    if mask is None:
-        return space.sample()
-    if not len(sizes := choice_counts(space)):
-        raise _Broken("there is an action mask for continuous actions, which can't be masked: remove it")
-    fix = f"give {sizes.sum()} booleans, true for a legal choice"
-    try:
-        flags = (observed_mask if is_observed else flat_mask)(space, mask)
-    except ValueError as error:
-        raise _Broken(f"the action mask is malformed ({error}): {fix}") from None
-    if (values := _numbers(mask)) is not None and not np.isin(values, (0, 1)).all():
-        raise _Broken(f"the action mask is malformed: {fix}")
-    if not all(part.any() for part in np.split(flags, sizes.cumsum()[:-1])):
-        raise _Broken("the action mask allows nothing in a running episode: end it, or allow a no-op")
-    return random_legal_action(space, flags)
