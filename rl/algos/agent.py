@@ -9,11 +9,10 @@ from typing import Any, ClassVar, Generic, TypeAlias, TypeVar
 
 import numpy as np
 import torch
-from gymnasium import spaces
 from torch import Tensor, nn
 
 from rl.algos.changes import changed_settings, follow_new_config, state_to_drop, update_optimizers
-from rl.algos.checks import check_config, check_networks, library_setting, require_same_spaces
+from rl.algos.checks import check_config, check_networks, library_setting, require_action_kinds, require_same_spaces
 from rl.algos.compiled import fit_compiler_to_data, make_compiler
 from rl.algos.config import AgentConfig as AgentConfig
 from rl.algos.demos import DemosLike, attach_demos
@@ -26,7 +25,7 @@ from rl.common.limits import networks_within_memory, require_sizes
 from rl.common.machine import Device, resolve_device
 from rl.common.processor import has_bfloat16
 from rl.common.settings import Natural, Schedule, checked
-from rl.common.spaces import Space, action_kinds, space_tree
+from rl.common.spaces import Space, space_tree
 from rl.common.validation import require
 from rl.compiling.numbers import Number, changing, this_thread
 from rl.compiling.program import afterwards, outside_the_graph
@@ -347,16 +346,7 @@ class Agent(Generic[ConfigT, PolicyT]):
     def _check_spaces(cls, observation_space: Space, action_space: Space) -> None:
         """Refuse spaces that this algorithm can't learn in."""
         space_tree(observation_space)
-        kinds, others = action_kinds(action_space), "ppo or a2c"
-        if kinds == {spaces.Box}:
-            others += ", or sac, td3 or ddpg"
-        elif kinds == {spaces.Discrete}:
-            others += ", or discrete-sac or dqn"
-        require(
-            isinstance(action_space, cls.action_spaces) or all(issubclass(kind, cls.action_spaces) for kind in kinds),
-            f"{cls.__name__} needs {' or '.join(kind.__name__ for kind in cls.action_spaces)} actions, "
-            f"but the environment's are {action_space}: use {others}",
-        )
+        require_action_kinds(cls, action_space)
 
 
 AnyAgent: TypeAlias = Agent[Any, Any]

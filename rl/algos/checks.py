@@ -6,10 +6,11 @@ from types import CodeType
 from typing import TYPE_CHECKING, Any
 
 import torch
+from gymnasium import spaces
 from torch import Tensor, nn
 
 from rl.common.settings import Settings
-from rl.common.spaces import Space, space_tree
+from rl.common.spaces import Space, action_kinds, space_tree
 from rl.common.validation import require
 from rl.envs.vector import VecEnv
 from rl.nn.architecture import Architecture, has_image_encoder
@@ -44,6 +45,19 @@ def check_config(algo: str, kind: type[Settings], config: Any) -> None:
     unknown = sorted(given.__dataclass_fields__.keys() - kind.__dataclass_fields__.keys())
     require(
         not unknown, f"{algo} doesn't know {', '.join(unknown)}: use a class whose config_class is {given.__name__}"
+    )
+
+
+def require_action_kinds(algo: "type[AnyAgent]", space: Space) -> None:
+    kinds, others = action_kinds(space), "ppo or a2c"
+    if kinds == {spaces.Box}:
+        others += ", or sac, td3 or ddpg"
+    elif kinds == {spaces.Discrete}:
+        others += ", or discrete-sac or dqn"
+    require(
+        isinstance(space, algo.action_spaces) or all(issubclass(kind, algo.action_spaces) for kind in kinds),
+        f"{algo.__name__} needs {' or '.join(kind.__name__ for kind in algo.action_spaces)} actions, "
+        f"but the environment's are {space}: use {others}",
     )
 
 

@@ -1,7 +1,6 @@
 """What the replay algorithms have in common: random warm-up, and batches ready for the networks."""
 
-import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import ClassVar, Literal, TypeVar
 
@@ -12,15 +11,15 @@ from torch import Tensor
 from rl.algos.agent import Agent, AgentConfig, PolicyT
 from rl.algos.checks import library_setting, only_with
 from rl.algos.demos import sample_replay
+from rl.algos.mask_support import obeys_masks
 from rl.common.settings import Count, Decay, Fraction, Natural, NonNegative, Positive, PositiveFraction, Schedule
 from rl.common.spaces import Space, space_tree
 from rl.common.tree import Batch, Tree, leaves
-from rl.common.validation import accepts, require
+from rl.common.validation import require
 from rl.compiling.program import afterwards
 from rl.data.hindsight import Strategy
 from rl.data.replay import ReplayBufferDataManager
 from rl.data.replay_buffer import BatchedReplayBuffer, ReplayBuffer
-from rl.errors import UsageError
 from rl.nn.actions import is_bounded
 from rl.nn.distributions import Categorical
 
@@ -132,12 +131,7 @@ class OffPolicyAgent(Agent[ConfigT, PolicyT]):
 
     def act(self, obs: Tree, action_mask: Tensor | None = None) -> Batch:
         """The data manager's `act_fn`."""
-        masks = {} if action_mask is None else {"action_mask": action_mask}
-        if masks and not _takes_masks(type(self).explore):
-            raise UsageError(
-                f"{type(self).__name__} can't obey action masks, because its explore takes no action_mask: "
-                "add that, or use ppo, dqn or discrete-sac, or set use_action_masks to false"
-            )
+        masks = {"action_mask": action_mask} if action_mask is not None and self._obeys_masks() else {}
         policy = self.acting_policy
         if self.data.random_steps_left:
             return {"action": policy.actions.to_env(self.random_actions(**masks))}
@@ -190,7 +184,7 @@ class OffPolicyAgent(Agent[ConfigT, PolicyT]):
         if policy.normalizer.enabled:
             for obs in self.data.new_observations(reader="agent"):
                 policy.normalizer.update(obs, self.peers)
-        if self.data.collector.mask is not None:
+        if self.data.collector.mask is not None and self._obeys_masks():
             self._note_masks()
         for _ in range(self._gradient_steps_due()):
             batch = sample_replay(self)
@@ -226,7 +220,6 @@ class OffPolicyAgent(Agent[ConfigT, PolicyT]):
     def _set_priorities(self, index: Tensor, errors: Tensor) -> None:
         self.data.update_priorities(index, errors)
 
-
-@functools.cache
-def _takes_masks(explore: Callable[..., Tensor]) -> bool:
-    return accepts(explore, "action_mask")
+    def _obeys_masks(self) -> bool:
+        algo: type = type(self)
+        return obeys_masks(algo, self.data.collector.mask_is_observed)

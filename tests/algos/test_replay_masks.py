@@ -193,3 +193,14 @@ def test_exploration_of_your_own_that_takes_no_mask_is_refused():
 
     with pytest.raises(UsageError, match="can't obey action masks, because its explore"):
         Own(Corridor).collect()
+    with pytest.warns(UserWarning, match="can't obey action masks"):  # it still sees them, as it always has
+        Own(partial(Corridor, way="obs", strict=False), Own.config_class(learning_starts=5)).collect()
+
+
+def test_a_target_of_your_own_that_ignores_masks_gets_a_warning():
+    class Own(DQN):
+        def loss(self, batch):
+            return self.policy.q_values(self.policy.encoder(batch["next_obs"])).mean()
+
+    with pytest.warns(UserWarning, match='not batch."next_action_mask"'):
+        Own(Corridor, Own.config_class(learning_starts=5)).collect()
