@@ -81,7 +81,7 @@ TASKS = {
     "crossq-walker2d": Task("crossq", "Walker2d-v4", episodes=10, changes={"compile": True}),
     "auto-lunarlander": Task("auto", "LunarLander-v3", steps=300_000),
     "auto-lunarlander-continuous": Task("auto", "LunarLanderContinuous-v3", steps=150_000),
-    "auto-bipedalwalker": Task("auto", "BipedalWalker-v3", episodes=20, steps=300_000),
+    "auto-bipedalwalker": Task("auto", "BipedalWalker-v3", first_seed=1, episodes=20, steps=300_000),
     "auto-mountaincar": Task("auto", "MountainCar-v0", steps=200_000),
     "auto-mountaincar-continuous": Task("auto", "MountainCarContinuous-v0", steps=50_000),
     "auto-acrobot": Task("auto", "Acrobot-v1", steps=100_000),

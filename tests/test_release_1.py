@@ -29,7 +29,11 @@ def test_a_copied_algorithm_learns_as_ours_does_and_resumes(algo, tmp_path):
     module = importlib.import_module(f"tests.release_1.algos.{algo.replace('-', '_')}")
     kind, env = getattr(module, ALGORITHMS[algo].__name__), env_for(algo, NESTED)
     ours = make_agent(algo, env, norm_obs=True, image_features=4, **OPTIONS[algo])
-    copied = kind(env, kind.config_class(**vars(ours.config)), seed=0)
+    copied = kind(
+        env,
+        kind.config_class(**{name: vars(ours.config)[name] for name in kind.config_class.__dataclass_fields__}),
+        seed=0,
+    )
     learn(ours, 32)
     learn(copied, 32)
     torch.testing.assert_close(copied.policy.state_dict(), ours.policy.state_dict())

@@ -1,9 +1,11 @@
 """Turns a graph into machine code, through a cache on disk."""
 
+import copyreg
 import functools
 import hashlib
 import os
 import pickle
+import pkgutil
 import platform
 import shutil
 import subprocess
@@ -103,7 +105,9 @@ def _build(graph: Graph, path: Path) -> None:
                 ) as process,
             ):
                 assert process.stdin is not None
-                pickle.dump((graph, str(draft), torch.get_num_threads()), process.stdin)
+                pickler = pickle.Pickler(process.stdin)
+                pickler.dispatch_table = {**copyreg.dispatch_table, torch.memory_format: _by_name}
+                pickler.dump((graph, str(draft), torch.get_num_threads()))
                 process.stdin.flush()
                 status = process.wait()
             if status:
@@ -113,3 +117,8 @@ def _build(graph: Graph, path: Path) -> None:
             draft.replace(path)
     except OSError as error:
         raise NotCompilable(f"{path.parent} can't be written ({error.strerror}): set RL_CACHE_DIR") from None
+
+
+def _by_name(value: torch.memory_format) -> tuple[Callable[[str], object], tuple[str]]:
+    """Left alone, pickle looks for it in any module that has imported torch, which may be the user's script."""
+    return pkgutil.resolve_name, (str(value),)

@@ -39,9 +39,19 @@ def camera(height=120, width=160):
     return toys.AnySpace(spaces.Box(0, 255, (height, width, 3), np.uint8), spaces.Discrete(2))
 
 
+class Crashing(Walk):
+    def __init__(self):
+        super().__init__(length=60, continuous=True)
+
+    def step(self, action):
+        obs, reward, terminated, *rest = super().step(action)
+        return obs, -100.0 if terminated else reward, terminated, *rest
+
+
 KINDS = {
     "choices": (Walk, "dqn", {"norm_obs": True, "reward_scale": 1}),
     "continuous": (of_spaces(), "crossq", {}),
+    "rare crashes": (Crashing, "tqc", {}),
     "unbounded": (of_spaces(actions=spaces.Box(-np.inf, np.inf, (1,))), "ppo", {}),
     "several choices": (of_spaces(spaces.Discrete(4), spaces.MultiDiscrete([2, 3])), "ppo", {"norm_obs": False}),
     "nested pictures": (partial(toys.FindTheDot, nested=True), "dqn", {"image_features": 256}),
@@ -50,7 +60,7 @@ KINDS = {
     "masks": (toys.PickALegalOne, "dqn", {}),
     "goals": (toys.BitFlipping, "dqn", {"hindsight": "future"}),
     "live": (live_walk, "ppo", {"rollout_length": None, "num_envs": None}),
-    "live and continuous": (partial(live_walk, continuous=True), "crossq", {"update_period": None}),
+    "live and continuous": (partial(live_walk, continuous=True), "tqc", {"update_period": None}),
     "many lanes": (lambda: gym.make_vec("CartPole-v1", 64), "ppo", {"num_envs": None}),
     "large rewards": (paying(1e4), "dqn", {"reward_scale": 1e-4}),
     "small rewards": (paying(1e-5), "dqn", {"reward_scale": 1e5}),

@@ -52,10 +52,13 @@ class Task:
         return seen is not None and seen.informative_share < 0.02 and len(set(seen.returns)) <= 3
 
     @property
+    def has_outliers(self) -> bool:
+        return self.seen is not None and self.seen.largest_reward > 6 * self.seen.typical_reward
+
+    @property
     def is_uneventful(self) -> bool:
         """Whether random play seems to get nowhere: no reward stands out, and all episodes last as long."""
-        seen = self.seen
-        return seen is not None and len(set(seen.lengths)) <= 1 and seen.largest_reward <= 4 * seen.typical_reward
+        return self.seen is not None and len(set(self.seen.lengths)) <= 1 and not self.has_outliers
 
 
 @dataclass
@@ -116,8 +119,10 @@ def _algorithms(task: Task, steps: int) -> list[tuple[type[AnyAgent], str]]:
     elif kinds == {spaces.Box} and all(is_bounded(part).all() for part in parts):
         reason = "actions are continuous, and replay needs the fewest steps"
         replay = [(CrossQ, reason), (TQC, reason)]
-        if has_image(task.observations) or task.has_goals:
-            replay.reverse()  # targets steady an encoder that learns, and rewards that are relabelled
+        if task.has_outliers:
+            replay = [(TQC, f"{reason}; a few rewards dwarf the rest, which would swamp a squared error"), replay[0]]
+        elif has_image(task.observations) or task.has_goals or task.seen is None:
+            replay.reverse()  # targets steady an encoder that learns, and rewards that are relabelled or unknown
     else:
         return [(PPO, "only the on-policy algorithms take actions of this kind")]
     reason = ""
@@ -145,7 +150,8 @@ def _fit_networks(plan: Plan, task: Task) -> None:
         plan.set("the observation looks like a grid of codes, so each code is an input", code_grids=task.code_grids)
     boxes = [leaf for leaf in leaves(space_tree(task.observations)) if isinstance(leaf, spaces.Box)]
     are_flags = all(box.dtype.kind != "f" and box.low.min() >= 0 and box.high.max() <= 1 for box in boxes)
-    if ObservationNorm(task.observations).enabled and not are_flags:
+    # Statistics would come from the real goals alone, and could clip the relabelled ones.
+    if ObservationNorm(task.observations).enabled and not (are_flags or task.has_goals):
         plan.set(norm_obs=True)
     plan.set(hidden=(64, 64) if plan.algo is PPO else (128, 128))
     if has_image(task.observations):
@@ -219,4 +225,4 @@ def _fit_dqn(plan: Plan, task: Task) -> None:
 def _fit_actor_critic(plan: Plan, task: Task) -> None:
     plan.set(temperature=0.2, lr=plan.falling(5e-4, 1e-4) if has_image(task.observations) else plan.falling(1e-3, 2e-4))
     if plan.algo is TQC:
-        plan.set(layer_norm=True, tau=0.01)
+        plan.set(layer_norm=True, tau=0.02)
