@@ -108,7 +108,8 @@ class Benchmark:
             if result := self.result_of(job):
                 score = result["final_scores"][0] if job in SCENARIO_ORDER else None
                 cells = [PUBLISHED.get(job), *map(result.get, names), score]
-                print("|", " | ".join([job, *("" if cell is None else f"{cell:z,.2f}" for cell in cells)]), "|")
+                label = job if result["measure"] == "success" else f"{job} (returns)"
+                print("|", " | ".join([label, *("" if cell is None else f"{cell:z,.2f}" for cell in cells)]), "|")
         for stage in STAGES[1:]:
             if done := {name: self.results / job for name in METHODS if self.result_of(job := f"{stage}-{name}")}:
                 plot_runs(done, self.images / f"coom-{stage}-{self.length}.png", title=f"{stage}, discrete SAC")
