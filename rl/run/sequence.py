@@ -52,7 +52,7 @@ def train_sequence(
             agent.begin_task(None, tasks[0]["steps"])
         while True:
             if has_work_left(out, agent, agent.task_end):
-                title = f"task {agent.task} of 0 to {len(tasks) - 1}: {task_label(tasks[agent.task]['env'])}"
+                title = f"task {agent.task} (of 0 to {len(tasks) - 1}): {task_label(tasks[agent.task]['env'])}"
                 remark = f"{remark}\n{title}".strip()
                 run_training(agent, agent.task_end, out, dict(options), make_evaluator=make_evaluator, remark=remark)
             results, following, remark = write_results(out, tasks[: agent.task + 1]), agent.task + 1, ""

@@ -43,7 +43,7 @@ def plan_of(run: Mapping[str, Any], folder: Path) -> Plan:
 
 
 def tasks_beside(checkpoint: Checkpoint) -> list[Task]:
-    """Those of the run that a checkpoint is in. None for one that was moved, or saved from a loop of the user's."""
+    """Those of the run that a checkpoint is in. Empty for one that was moved, or saved from a loop of the user's."""
     folder = checkpoint.folder.resolve().parent
     if folder.name != CHECKPOINTS or not (folder.parent / RUN_FILE).exists():
         return []
