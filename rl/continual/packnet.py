@@ -48,7 +48,9 @@ class PackNet(Method):
     def take_gradient_step(self, batch: Batch) -> Any:
         """Earlier tasks' weights are put back, and pruned ones stay 0. That also undoes momentum and weight decay."""
         weights = self.shared_parameters
-        before = {name: weight.detach().masked_fill(self.owners[name] > self.task, 0) for name, weight in weights.items()}
+        before = {
+            name: weight.detach().masked_fill(self.owners[name] > self.task, 0) for name, weight in weights.items()
+        }
         result = super().take_gradient_step(batch)
         with torch.no_grad():
             for name, weight in weights.items():
