@@ -1,6 +1,8 @@
 """`auto` in place of an algorithm's name."""
 
 import argparse
+from collections.abc import Callable
+from typing import Any
 
 from rl.cli import arguments, starting
 from rl.cli.quoting import command_line
@@ -19,17 +21,20 @@ HELP = (
 )
 
 
-def choice_for(args: argparse.Namespace) -> Choice:
+def choice_for(args: argparse.Namespace, adapt: Callable[[Any], Any]) -> Choice:
+    """The settings that `adapt` adds to an algorithm, as a sequence's method does, have no say in the choice."""
     file = read_config(args.config, None)
-    groups = arguments.setting_groups(*(algo.config_class for algo in CANDIDATES))
+    groups = arguments.setting_groups(*(adapt(algo).config_class for algo in CANDIDATES))
+    added = groups[0].keys() - arguments.setting_groups(*(algo.config_class for algo in CANDIDATES))[0].keys()
     groups.append(dict.fromkeys(starting.FLAGS, str))
     agent_flags, env_flags, train_flags, _ = arguments.read_setting_flags(args.rest, groups, AUTO)
     TrainConfig.from_dict(file.train | train_flags)  # so that a mistake is found before anything is played
     require_sizes(vars(args))
     preprocessing, steps = file.env | env_flags, args.steps or file.run.get("steps")
     recipe = arguments.recipe_of(args, preprocessing)
+    given = {name: value for name, value in (file.agent | agent_flags).items() if name not in added}
     # Each rank chooses for itself, and their clocks would disagree.
-    return choose(recipe, steps, file.agent | agent_flags, preprocessing, may_time=not launch.is_under_torchrun())
+    return choose(recipe, steps, given, preprocessing, may_time=not launch.is_under_torchrun())
 
 
 def explanation(choice: Choice) -> str:

@@ -106,7 +106,7 @@ def new_run(
     require(args.out or not launch.is_under_torchrun(), "all ranks must write to one folder: give --out")
     if args.out:
         require_unused(args.out)
-    choice = choosing.choice_for(args) if args.algo.lower() == choosing.AUTO else None
+    choice = choosing.choice_for(args, adapt) if args.algo.lower() == choosing.AUTO else None
     algo = adapt(choice.plan.algo if choice else _algorithm_of(args))
     file, start = read_config(args.config, algo.config_class), starting.Start(args, algo)
     owner = args.algo if ":" in args.algo else algo.name
