@@ -101,6 +101,8 @@ class BackgroundReader:
 
 def _read_pages(pages: list[Image], language: str) -> list[str]:
     """Starting Tesseract is most of its time, so the pages go in one file."""
+    if len(pages) == 1:
+        return [" ".join(pytesseract.image_to_string(pages[0], language, "--psm 6", timeout=_OCR_TIMEOUT).split())]
     with tempfile.TemporaryDirectory() as folder:
         path = Path(folder, "pages.tiff")
         path.write_bytes(cv2.imencodemulti(".tiff", pages)[1].tobytes())
