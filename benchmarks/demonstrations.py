@@ -26,7 +26,7 @@ from rl.data.demos.minari_format import open_dataset
 SEEDS = 0, 1, 2
 RESULTS = Path(__file__).parent / "results" / "demonstrations.json"
 QUIET = "--no-progress --eval-period none --threads 1"
-OFFLINE = "--hidden 64 64 --lr 1e-3:0:20000 --steps 20000 --no-compile"
+OFFLINE = "--hidden 64 64 --lr 1e-3:0:20000 --steps 20000"
 REPLAY = "--steps 24000 --num-envs 8 --gradient-steps 2 --batch-size 128 --hidden 64 64 --lr 1e-3 --n-step 5 --tau 0.02"
 SPARSE = {
     "sac": ("MountainCarContinuous-v0", f"{REPLAY} --temperature 0.1 --norm-obs"),
@@ -98,7 +98,7 @@ def hopper(work, args):
         returns = rl.collect_demos(env, rl.load_policy(run), demos, episodes, deterministic=False)
         results[f"{name} episodes"] = {"count": episodes, "mean": round(statistics.fmean(returns), 1)}
     results["steps"] = open_dataset(demos).steps
-    for name, algo, flags in ("bc", "bc", ""), ("iql", "iql", ""), ("bc-best", "bc", "--best-share 0.05"):
+    for name, algo, flags in ("bc", "bc", ""), ("iql", "iql", "--compile"), ("bc-best", "bc", "--best-share 0.05"):
         out = work / f"hopper-{name}"
         results[name] = over_seeds(algo, env, out, "--demos", demos, flags=f"{OFFLINE} {flags}", episodes=20)
     return results
