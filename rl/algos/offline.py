@@ -33,7 +33,7 @@ class OfflineConfig(AgentConfig):
     norm_obs: bool = True
     """Standardise observations, other than images, by the mean and variance of the demos."""
     batch_size: Count = 256
-    """Transitions in each gradient step."""
+    """Transitions in each gradient step. With images, `rl train` takes 64."""
     gradient_steps: Count = 10
     """Gradient steps in each update."""
     held_out_share: Decay = 0.1

@@ -18,11 +18,13 @@ from rl.common.validation import accepts, require
 from rl.data.demos.minari_format import open_dataset
 from rl.data.demos.source import PREPROCESSING
 from rl.envs.recipe import EnvRecipe
+from rl.errors import UsageError
 from rl.nn.encoders import has_image
 from rl.nn.normalizers import ObservationNorm
 from rl.run.checkpoint_format import find_checkpoint
 from rl.run.init_policy import CRITIC_WARM_UP, init_from
 
+IMAGE_BATCH_SIZE = 64  # of an offline algorithm, whose usual batch would take minutes longer
 FLAGS: dict[str, dict[str, Any]] = {
     "demos": {"metavar": "FOLDER", "help": "demonstrations to learn from: a dataset's folder, or a local Minari id"},
     "init": {"metavar": "RUN", "help": "start from this run's policy, with its network settings and preprocessing"},
@@ -58,14 +60,15 @@ class Start:
 
     @property
     def default_steps(self) -> int | None:
-        """An offline algorithm's. Its steps with images take far longer."""
-        if not (issubclass(self._algo, OfflineAgent) and self._dataset):
-            return None
-        space = self._dataset.observation_space
-        with contextlib.suppress(ValueError):  # a space that we can't take is refused later
-            if space is not None and has_image(space):
-                return self._algo.default_steps[1]
-        return self._algo.default_steps[0]
+        """An offline algorithm's."""
+        return self._algo.default_steps[self._has_images] if issubclass(self._algo, OfflineAgent) else None
+
+    @property
+    def _has_images(self) -> bool:
+        with contextlib.suppress(UsageError):  # a space that we can't take is refused later
+            space = self._dataset and self._dataset.observation_space
+            return space is not None and has_image(space)
+        return False
 
     @property
     def takes_a_policy(self) -> bool:
@@ -73,13 +76,11 @@ class Start:
 
     def adapt(self, config: Any, recipe: EnvRecipe, steps: int, given: Collection[str]) -> tuple[Any, EnvRecipe]:
         """Fit the config and the recipe to the flags, but for the settings that the user has `given`."""
-        if (
-            self._dataset
-            and "cloning_coef" in vars(config).keys() - given
-            and not is_declared_by_user(config, "cloning_coef")
-        ):
-            start = config.cloning_coef(0) if callable(config.cloning_coef) else config.cloning_coef
-            config = dataclasses.replace(config, cloning_coef=LinearSchedule(start, 0.0, max(steps // 2, 1)))
+        open_settings = {name for name in vars(config).keys() - given if not is_declared_by_user(config, name)}
+        if self._dataset and "cloning_coef" in open_settings:
+            config = dataclasses.replace(config, cloning_coef=LinearSchedule(1.0, 0.0, max(steps // 2, 1)))
+        if issubclass(self._algo, OfflineAgent) and self._has_images and "batch_size" in open_settings:
+            config = dataclasses.replace(config, batch_size=IMAGE_BATCH_SIZE)
         if self._source is None:
             return config, recipe
         preprocessing = {name: value for name, value in (self._source["env"] or {}).items() if name in PREPROCESSING}

@@ -2,11 +2,10 @@
 
 import math
 import os
-from collections.abc import Mapping
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from rl.algos.agent import Agent, AnyAgent
 from rl.algos.checks import require_same_spaces
@@ -15,7 +14,6 @@ from rl.common.settings import Natural, checked
 from rl.common.tree import Tree, take, to_tensors
 from rl.common.validation import require
 from rl.data.replay import ReplayBufferDataManager
-from rl.errors import UsageError
 from rl.eval.evaluate import playing
 from rl.files.text import PathLike
 from rl.nn.actor_critic import ActorCritic
@@ -23,11 +21,11 @@ from rl.nn.normalizers import RunningNorm
 from rl.nn.offline_networks import ActorPolicy
 from rl.nn.policies import DeterministicPolicy, GreedyPolicy, Policy, SquashedGaussianPolicy
 from rl.nn.target import Target
+from rl.nn.transfer import LEAST_LOG_STD, copy_actor
 from rl.run.checkpoint_format import find_checkpoint
 from rl.run.checkpoints import restore_policy
 
 CRITIC_WARM_UP = 5000
-LEAST_LOG_STD = -1.5  # a clone of a deterministic teacher has almost no spread, and would not explore
 MOST_TEMPERATURE = 0.01  # at SAC's usual 1, the entropy bonus would undo the policy
 STATISTICS_WEIGHT = 1_000_000  # in observations, so that new ones move the normaliser slowly
 REFIT_OBSERVATIONS, REFIT_STEPS, REFIT_BATCH = 2000, 500, 256
@@ -53,86 +51,18 @@ def init_from(agent: AnyAgent, run: PathLike | Policy, *, critic_warm_up: int = 
         name, origin = f"{run} ({manifest['algo']})", os.path.abspath(checkpoint.folder)
     policy = agent.policy
     require_same_spaces((source.observation_space, source.action_space), agent.env)
-    policy.load_state_dict(_weights_for(policy, source, name), strict=False)
-
-    parts = ["actor"] + ["encoder"] * any(key.startswith("encoder.") for key in _acting_weights(policy))
-    remarks = [f"took the {_listed(parts + ['normaliser'] * policy.normalizer.enabled)} of {name}"]
+    remarks = [f"took the {copy_actor(policy, source, name)} of {name}"]
     for norm in policy.normalizer.modules():
         if isinstance(norm, RunningNorm):
             norm.count.clamp_(min=STATISTICS_WEIGHT)
     if policy.actions.box_size:
         remarks += _adapt_continuous_actor(agent, source)
     remarks += _prepare_to_learn(agent)
-    has_critic = not isinstance(
-        policy, ActorPolicy | GreedyPolicy
-    )  # offline, the actor never follows a critic's gradient
+    has_critic = not isinstance(policy, ActorPolicy | GreedyPolicy)  # one that steers the actor by its gradient
     begin_warm_start(agent, origin, critic_warm_up * has_critic)
     if critic_warm_up and has_critic:
-        remarks.append(
-            f"the critic is new, so the actor waits for it for the first {critic_warm_up:,} steps of learning"
-        )
+        remarks.append(f"the critic is new, so it alone learns for {critic_warm_up:,} steps")
     return "; ".join(remarks)
-
-
-def _weights_for(policy: Policy, source: Policy, name: str) -> dict[str, Tensor]:
-    require(
-        isinstance(policy, GreedyPolicy) == isinstance(source, GreedyPolicy),
-        f"DQN's Q-values and another algorithm's logits don't stand for each other, so {name} doesn't fit: "
-        "record its episodes with rl collect, and use --demos",
-    )
-    theirs, ours = _acting_weights(source), _acting_weights(policy)
-    if policy.actions.box_size and _layers(source) == _layers(policy):
-        _fit_last_layer(theirs, ours, policy)
-    shapes = [{key: weight.shape for key, weight in weights.items()} for weights in (theirs, ours)]
-    if shapes[0] != shapes[1] or _layers(source) != _layers(policy):
-        raise UsageError(
-            f"the networks of {name} don't fit this agent's: give it the same {_differences(source, policy)}, "
-            "or record episodes with rl collect and use --demos"
-        )
-    spread = {key: value for key, value in source.state_dict().items() if key == "actions.log_std"}
-    return {_own_name(policy, key): weight for key, weight in theirs.items()} | spread
-
-
-def _acting_weights(policy: Policy) -> dict[str, Tensor]:
-    """Named as if the encoder were shared, whether it is or not."""
-    weights = policy.state_dict().items()
-    kept = {key: weight for key, weight in weights if key.startswith(("normalizer.", "encoder.", "actor."))}
-    return {key.replace("actor.encoder.", "encoder.", 1): weight for key, weight in kept.items()}
-
-
-def _own_name(policy: Policy, key: str) -> str:
-    return f"actor.{key}" if key.startswith("encoder.") and policy.actor.encoder is not None else key
-
-
-def _layers(policy: Policy) -> list[str]:
-    """Weights of one shape may still pass through other activations."""
-    return [type(layer).__name__ for layer in policy.actor.head.modules()]
-
-
-def _differences(source: Policy, policy: Policy) -> str:
-    def settings(each: Policy) -> Mapping[str, Any]:
-        layers = list(each.actor.head.modules())
-        return {
-            "hidden": tuple(layer.out_features for layer in layers if isinstance(layer, nn.Linear))[:-1],
-            "activation": next(
-                (type(x).__name__.lower() for x in layers if isinstance(x, nn.Tanh | nn.ReLU | nn.ELU)), None
-            ),
-            "layer_norm": any(isinstance(layer, nn.LayerNorm) for layer in layers),
-            "norm_obs": each.normalizer.enabled,
-        }
-
-    named = [f"{key}={value!r}" for key, value in settings(source).items() if value != settings(policy)[key]]
-    return _listed(named) if named else "encoder, memory and kind of actor"
-
-
-def _fit_last_layer(theirs: dict[str, Tensor], ours: Mapping[str, Tensor], policy: Policy) -> None:
-    """SAC's last layer has the means and then the log spreads, and the others' only the means."""
-    (path, layer), size = list(policy.actor.named_modules(prefix="actor"))[-1], policy.actions.size
-    for key in (f"{path}.weight", f"{path}.bias") if isinstance(layer, nn.Linear) else ():
-        if key in theirs and key in ours and {len(theirs[key]), len(ours[key])} == {size, 2 * size}:
-            means = theirs[key][:size]
-            spreads = torch.full_like(means, LEAST_LOG_STD if key.endswith("bias") else 0.0)
-            theirs[key] = torch.cat([means, spreads])[: len(ours[key])]
 
 
 def _is_squashed(policy: Policy) -> bool:
@@ -205,7 +135,3 @@ def _prepare_to_learn(agent: AnyAgent) -> list[str]:
         log_temperature.data.fill_(math.log(MOST_TEMPERATURE))
         remarks.append(f"the temperature starts at {MOST_TEMPERATURE}")
     return remarks
-
-
-def _listed(words: list[str]) -> str:
-    return " and ".join(filter(None, [", ".join(words[:-1]), words[-1]]))

@@ -125,3 +125,9 @@ def test_networks_that_do_not_fit_are_refused(algo, changes, space, cause):
     source = offline_agent("bc", env := env_for("dqn"), at_random(env()), **NETWORKS).policy
     with pytest.raises(UsageError, match=cause):
         init_from(make_agent(algo, env_for("dqn", space), **NETWORKS | changes), source)
+
+
+def test_logits_of_combinations_are_not_taken_for_those_of_parts():
+    env = env_for("dqn", VECTOR, spaces.Tuple([spaces.Discrete(2)] * 2))  # four outputs either way
+    with pytest.raises(UsageError, match="don't fit"):
+        init_from(make_agent("ppo", env, **NETWORKS), make_agent("discrete-sac", env, **NETWORKS).policy)
