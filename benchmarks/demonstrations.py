@@ -57,28 +57,31 @@ def over_seeds(algo, env, out, *words, flags="", episodes):
     return {"returns": returns, "mean": round(statistics.fmean(returns), 1)}
 
 
-def pendulum_clone(work):
+def pendulum_clones(work):
     teacher, demos = train("ppo", "Pendulum-v1", work / "pendulum-teacher"), work / "pendulum-demos"
     if not demos.exists():
         command("collect", teacher, demos, "--episodes", 30)
-    return teacher, over_seeds("bc", "Pendulum-v1", work / "pendulum-bc", "--demos", demos, episodes=100)
+    return teacher, [
+        train("bc", "Pendulum-v1", work / "pendulum-bc" / f"s{seed}", "--seed", seed, "--demos", demos)
+        for seed in SEEDS
+    ]
 
 
 def pendulum(work, args):
-    teacher, clones = pendulum_clone(work)
-    return {"teacher": score("Pendulum-v1", teacher, 100), "bc": clones}
+    teacher, clones = pendulum_clones(work)
+    return {"teacher": score("Pendulum-v1", teacher, 100), "bc": [score("Pendulum-v1", clone, 100) for clone in clones]}
 
 
 def init(work, args):
     """The worst of the evaluations, every 1,000 steps, while each algorithm goes on from the clone."""
-    pendulum_clone(work)
+    _, clones = pendulum_clones(work)
     results = {}
     for algo in "ppo", "sac":
         for warm_up in 5000, 0:
             worst = []
-            for seed in SEEDS:
+            for seed, clone in zip(SEEDS, clones, strict=True):
                 agent_flags = f"--steps 14000 --seed {seed} --critic-warm-up {warm_up} --no-progress --threads 1"
-                out, clone = work / f"init-{algo}-{warm_up}-s{seed}", work / "pendulum-bc" / f"s{seed}"
+                out = work / f"init-{algo}-{warm_up}-s{seed}"
                 if not out.exists():
                     flags = f"{agent_flags} --eval-period 1000 --eval-episodes 8"
                     command("train", algo, "Pendulum-v1", "--out", out, "--init", clone, flags=flags)
@@ -86,6 +89,7 @@ def init(work, args):
                 returns = returns[~np.isnan(returns)]
                 worst.append({"first": round(returns[0]), "worst": round(returns.min()), "last": round(returns[-1])})
             results[f"{algo}, warm-up {warm_up}"] = worst
+            print(algo, warm_up, worst, flush=True)
     return results
 
 
