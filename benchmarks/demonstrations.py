@@ -73,23 +73,22 @@ def pendulum(work, args):
 
 
 def init(work, args):
-    """The worst of the evaluations, every 1,000 steps, while each algorithm goes on from the clone."""
+    """The first, worst and last of the evaluations while an algorithm goes on from each clone."""
     _, clones = pendulum_clones(work)
+    unprotected = "--critic-warm-up 0 --lr 5e-3 --target-kl none"
     results = {}
-    for algo in "ppo", "sac":
-        for warm_up in 5000, 0:
-            worst = []
-            for seed, clone in zip(SEEDS, clones, strict=True):
-                agent_flags = f"--steps 14000 --seed {seed} --critic-warm-up {warm_up} --no-progress --threads 1"
-                out = work / f"init-{algo}-{warm_up}-s{seed}"
-                if not out.exists():
-                    flags = f"{agent_flags} --eval-period 1000 --eval-episodes 8"
-                    command("train", algo, "Pendulum-v1", "--out", out, "--init", clone, flags=flags)
-                returns = np.genfromtxt(out / "metrics.csv", delimiter=",", names=True)["eval_reward"]
-                returns = returns[~np.isnan(returns)]
-                worst.append({"first": round(returns[0]), "worst": round(returns.min()), "last": round(returns[-1])})
-            results[f"{algo}, warm-up {warm_up}"] = worst
-            print(algo, warm_up, worst, flush=True)
+    for name, algo, flags in ("ppo", "ppo", ""), ("ppo, unprotected", "ppo", unprotected), ("sac", "sac", ""):
+        flags += " --steps 12000 --no-progress --threads 1 --eval-period 1000 --eval-episodes 8"
+        results[name] = []
+        for seed, clone in zip(SEEDS, clones, strict=True):
+            out = work / f"init-{name}-s{seed}"
+            command("train", algo, "Pendulum-v1", "--out", out, "--init", clone, "--seed", seed, flags=flags)
+            returns = np.genfromtxt(out / "metrics.csv", delimiter=",", names=True)["eval_reward"]
+            returns = returns[~np.isnan(returns)]
+            results[name].append(
+                {"first": round(returns[0]), "worst": round(returns.min()), "last": round(returns[-1])}
+            )
+        print(name, results[name], flush=True)
     return results
 
 

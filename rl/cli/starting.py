@@ -22,7 +22,7 @@ from rl.errors import UsageError
 from rl.nn.encoders import has_image
 from rl.nn.normalizers import ObservationNorm
 from rl.run.checkpoint_format import find_checkpoint
-from rl.run.init_policy import CRITIC_WARM_UP, init_from
+from rl.run.init_policy import CRITIC_WARM_UP, gentle_settings, init_from
 
 IMAGE_BATCH_SIZE = 64  # of an offline algorithm, whose usual batch would take minutes longer
 FLAGS: dict[str, dict[str, Any]] = {
@@ -56,7 +56,7 @@ class Start:
         )
         self._dataset = open_dataset(demos) if demos else None
         self._source = find_checkpoint(init, only="policy").manifest if init else None
-        self._taken: dict[str, Any] = {}
+        self._remarks: list[str] = []
 
     @property
     def default_steps(self) -> int | None:
@@ -84,7 +84,12 @@ class Start:
         if self._source is None:
             return config, recipe
         preprocessing = {name: value for name, value in (self._source["env"] or {}).items() if name in PREPROCESSING}
-        return self._changed(config, self._network_settings(config), given), self._changed(recipe, preprocessing, given)
+        recipe, taken = _changed(recipe, preprocessing, given)
+        config, networks = _changed(config, self._network_settings(config), given)
+        config, gentler = _changed(config, gentle_settings(self._algo, config), vars(config).keys() - open_settings)
+        self._remarks = [f"its settings apply: {', '.join(networks + taken)}"] * bool(networks + taken)
+        self._remarks += [f"to keep the actor's steps small: {', '.join(gentler)}"] * bool(gentler)
+        return config, recipe
 
     def make_agent(self, recipe: EnvRecipe, config: Any, **options: Any) -> AnyAgent:
         flags = self._flags
@@ -94,9 +99,8 @@ class Start:
             if flags.init:
                 warm_up = CRITIC_WARM_UP if flags.critic_warm_up is None else flags.critic_warm_up
                 remark = init_from(agent, flags.init, critic_warm_up=warm_up)
-                settings = ", ".join(f"{name}={value}" for name, value in self._taken.items())
                 if agent.peers.rank == 0:
-                    print(f"--init {remark}" + f"; its settings apply: {settings}" * bool(settings), file=sys.stderr)
+                    print("--init " + "; ".join([remark, *self._remarks]), file=sys.stderr)
             on_failure.pop_all()
         return agent
 
@@ -109,12 +113,9 @@ class Start:
             del settings["norm_obs"]  # there is nothing to standardise, and only the default is accepted
         return settings
 
-    def _changed(self, settings: Any, values: dict[str, Any], given: Collection[str]) -> Any:
-        now = settings.to_dict()
-        changes = {
-            name: value
-            for name, value in values.items()
-            if name not in given and value not in (now[name], vars(settings)[name])
-        }
-        self._taken |= changes
-        return dataclasses.replace(settings, **changes)
+
+def _changed(settings: Any, values: dict[str, Any], given: Collection[str]) -> tuple[Any, list[str]]:
+    """With the `values` that were not `given`, and the differences as text."""
+    changed = dataclasses.replace(settings, **{name: value for name, value in values.items() if name not in given})
+    before = settings.to_dict()
+    return changed, [f"{name}={value}" for name, value in changed.to_dict().items() if value != before[name]]

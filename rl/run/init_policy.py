@@ -2,6 +2,7 @@
 
 import math
 import os
+import warnings
 from typing import Any
 
 import torch
@@ -9,8 +10,10 @@ from torch import Tensor
 
 from rl.algos.agent import Agent, AnyAgent
 from rl.algos.checks import require_same_spaces
+from rl.algos.dqn import DQN
+from rl.algos.offline import OfflineAgent
 from rl.algos.warm_start import begin_warm_start
-from rl.common.settings import Natural, checked
+from rl.common.settings import LinearSchedule, Natural, checked
 from rl.common.tree import Tree, take, to_tensors
 from rl.common.validation import require
 from rl.data.replay import ReplayBufferDataManager
@@ -27,6 +30,7 @@ from rl.run.checkpoints import restore_policy
 
 CRITIC_WARM_UP = 5000
 MOST_TEMPERATURE = 0.01  # at SAC's usual 1, the entropy bonus would undo the policy
+MOST_LR, TARGET_KL = 3e-4, 0.02
 STATISTICS_WEIGHT = 1_000_000  # in observations, so that new ones move the normaliser slowly
 REFIT_OBSERVATIONS, REFIT_STEPS, REFIT_BATCH = 2000, 500, 256
 
@@ -62,7 +66,30 @@ def init_from(agent: AnyAgent, run: PathLike | Policy, *, critic_warm_up: int = 
     begin_warm_start(agent, origin, critic_warm_up * has_critic)
     if critic_warm_up and has_critic:
         remarks.append(f"the critic is new, so it alone learns for {critic_warm_up:,} steps")
+    if has_critic and _first_lr(agent.config) > MOST_LR:
+        message = (
+            f"an lr of {_first_lr(agent.config):.2g} may undo the policy: lower it to {MOST_LR}, and set critic_lr"
+        )
+        warnings.warn(message, stacklevel=2)
     return "; ".join(remarks)
+
+
+def gentle_settings(algo: type[AnyAgent], config: Any) -> dict[str, Any]:
+    """The changes that fit `config` to a good policy. Rates that are tuned for learning from nothing would undo it."""
+    changes: dict[str, Any] = {"target_kl": TARGET_KL} if vars(config).get("target_kl", 0) is None else {}
+    if issubclass(algo, OfflineAgent) or _first_lr(config) <= MOST_LR:
+        return changes
+    lr = config.lr
+    changes["lr"] = (
+        LinearSchedule(MOST_LR, min(lr.end, MOST_LR), lr.steps) if isinstance(lr, LinearSchedule) else MOST_LR
+    )
+    if vars(config).get("critic_lr", 0) is None and not issubclass(algo, DQN):
+        changes["critic_lr"] = lr
+    return changes
+
+
+def _first_lr(config: Any) -> float:
+    return float(config.lr(1) if callable(config.lr) else config.lr)
 
 
 def _is_squashed(policy: Policy) -> bool:

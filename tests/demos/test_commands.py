@@ -66,6 +66,11 @@ def test_init_brings_the_networks_and_preprocessing_and_says_so(command, mistake
     assert "took the actor and normaliser of pupil (bc)" in said and "hidden=[8]" in said and "frame_stack=2" in said
     agent = rl.load("run")
     assert all(map(torch.equal, agent.policy.actor.parameters(), rl.load_policy("pupil").actor.parameters()))
+    assert (agent.config.lr(0), agent.config.critic_lr(0), agent.config.target_kl) == (
+        3e-4,
+        rl.preset("ppo", ENV[0]).lr(0),
+        0.02,
+    )
     assert agent.config.cloning_coef == rl.LinearSchedule(1, 0, 8)
     assert "the same hidden=(8,)" in mistake(*words, "--hidden", 9)
 

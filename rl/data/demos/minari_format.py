@@ -91,16 +91,19 @@ class DatasetWriter:
     ) -> None:
         self._minari = import_extra("minari", "demos")
         _storage_class(WRITTEN_FORMAT)
-        self._data, self._partial = folder.absolute() / DATA, folder.absolute() / ".partial"  # Minari needs it absolute
+        self._data_folder, self._partial = (
+            folder.absolute() / DATA,
+            folder.absolute() / ".partial",
+        )  # Minari needs it absolute
         self._spaces = observation_space, action_space
         if holds_a_dataset(folder):
-            self._metadata = json.loads(read_text(self._data / METADATA))
+            self._metadata = json.loads(read_text(self._data_folder / METADATA))
             require(
                 (self._metadata["data_format"], self._metadata.get("jpeg_encoding")) == (WRITTEN_FORMAT, False),
                 f"{folder} was written by another tool, in a form that can't be added to safely: choose a new folder",
             )
             return
-        require(not any(self._data.glob("[!.]*")), f"{self._data} holds other files: choose a new folder")
+        require(not any(self._data_folder.glob("[!.]*")), f"{self._data_folder} holds other files: choose a new folder")
         with self._scratch_storage() as storage:
             self._metadata = storage.read_raw_metadata(self._partial) | {
                 "dataset_id": _id_for(folder),
@@ -131,17 +134,17 @@ class DatasetWriter:
             megabytes = sum(file.stat().st_size for file in files) / 1e6
             for path in *files, self._partial / name:
                 sync(path)
-            if not holds_a_dataset(self._data.parent):
-                write_json(self._data / METADATA, self._metadata)
-            shutil.rmtree(self._data / name, ignore_errors=True)  # a crash left it before it was counted
-            retry_while_held(lambda: (self._partial / name).rename(self._data / name))
-        sync(self._data)
+            if not holds_a_dataset(self._data_folder.parent):
+                write_json(self._data_folder / METADATA, self._metadata)
+            shutil.rmtree(self._data_folder / name, ignore_errors=True)  # a crash left it before it was counted
+            retry_while_held(lambda: (self._partial / name).rename(self._data_folder / name))
+        sync(self._data_folder)
         counted = self._metadata | {
             "total_episodes": self.episodes + 1,
             "total_steps": self.steps + len(rewards),
             "dataset_size": round(self._metadata.get("dataset_size", 0.0) + megabytes, 3),
         }
-        write_json(self._data / METADATA, counted)
+        write_json(self._data_folder / METADATA, counted)
         self._metadata = counted
 
     @contextlib.contextmanager
