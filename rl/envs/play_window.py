@@ -42,10 +42,9 @@ class PlayWindow:
                 pygame.display.init()
         except pygame.error as error:
             raise UsageError(f"can't open a window ({error}): run rl play on a desktop") from error
-        require(
-            pygame.display.get_driver() not in ("offscreen", "dummy") or "SDL_VIDEODRIVER" in os.environ,
-            "there is no display for a window: run rl play on a desktop",
-        )
+        if pygame.display.get_driver() in ("offscreen", "dummy") and "SDL_VIDEODRIVER" not in os.environ:
+            self.close()
+            raise UsageError("there is no display for a window: run rl play on a desktop")
         self._clock, self._held = pygame.time.Clock(), set[str]()
         self._pause_note: str | None = "nothing recorded yet"
 
@@ -69,7 +68,6 @@ class PlayWindow:
                     if is_starting:
                         self._pygame.display.set_caption(f"{self._title}: recording")
                     return {"action": tree_map(lambda leaf: np.asarray(leaf)[None], option)}
-            self._pygame.display.flip()  # the window may have been covered
 
     def close(self) -> None:
         self._pygame.display.quit()
@@ -93,6 +91,8 @@ class PlayWindow:
         for event in pygame.event.get():
             if event.type == pygame.QUIT or (event.type == pygame.KEYDOWN and event.key == pygame.K_ESCAPE):
                 raise WindowClosed
+            if event.type == pygame.WINDOWEXPOSED:
+                pygame.display.flip()
             if event.type in (pygame.KEYDOWN, pygame.KEYUP):
                 name = pygame.key.name(event.key)
                 key = PYGAME_NAMES.get(name, name)
