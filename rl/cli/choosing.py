@@ -8,8 +8,9 @@ from rl.cli import arguments, starting
 from rl.cli.quoting import command_line
 from rl.common.limits import require_sizes
 from rl.run import launch
-from rl.run.auto.choice import Choice, choose
+from rl.run.auto.choice import PREPROCESSING_REASONS, Choice, choose
 from rl.run.auto.rules import CANDIDATES, DEFAULT_STEPS
+from rl.run.checkpoint_format import find_checkpoint
 from rl.run.config_file import read_config
 from rl.run.train_config import TrainConfig
 
@@ -27,17 +28,19 @@ def choice_for(args: argparse.Namespace, adapt: Callable[[Any], Any]) -> Choice:
     groups = arguments.setting_groups(*(adapt(algo).config_class for algo in CANDIDATES))
     added = groups[0].keys() - arguments.setting_groups(*(algo.config_class for algo in CANDIDATES))[0].keys()
     groups.append(dict.fromkeys(starting.FLAGS, str))
-    agent_flags, env_flags, train_flags, _ = arguments.read_setting_flags(args.rest, groups, AUTO)
+    agent_flags, env_flags, train_flags, start = arguments.read_setting_flags(args.rest, groups, AUTO)
     TrainConfig.from_dict(file.train | train_flags)  # so that a mistake is found before anything is played
     require_sizes(vars(args))
     preprocessing, steps = file.env | env_flags, args.steps or file.run.get("steps")
     recipe = arguments.recipe_of(args, preprocessing)
     given = {name: value for name, value in (file.agent | agent_flags).items() if name not in added}
+    kept = PREPROCESSING_REASONS if start else preprocessing  # a dataset or a policy has its own
+    init_algo = find_checkpoint(start["init"], only="policy").manifest["algo"] if start.get("init") else None
     # Each rank chooses for itself, and their clocks would disagree.
-    return choose(recipe, steps, given, preprocessing, may_time=not launch.is_under_torchrun())
+    return choose(recipe, steps, given, kept, init_algo=init_algo, may_time=not launch.is_under_torchrun())
 
 
 def explanation(choice: Choice) -> str:
     """The reasons, and the choice as flags, which can be edited and given to the algorithm itself."""
     flags = arguments.setting_flags({"steps": choice.plan.steps} | choice.plan.settings | choice.preprocessing)
-    return f"{choice.explanation()}\nas flags, under any of your own: {command_line(flags)}"
+    return f"{choice.explanation()}\nas flags, beside your own: {command_line(flags)}"

@@ -23,6 +23,7 @@ from rl.nn.normalizers import ObservationNorm
 ROWS_IN_A_ROW = 3  # of metrics, before a symptom counts
 EPISODES = 20
 SAME_EPISODES, SAME_STEPS = 50, 25_000
+IDLE_STEPS, IDLE_ROWS = 10_000, 500
 LARGE_PICTURE = 128 * 128
 LARGE_INPUT, SMALL_INPUT = 200.0, 1e-3
 LARGE_VALUE, SMALL_VALUE = 1e4, 1e-3
@@ -41,7 +42,7 @@ class Advisor:
         self._is_from_scratch = agent.steps == 0 and describe_warm_start(agent) is None
         self._first: list[float] = []
         self._latest: deque[float] = deque(maxlen=EPISODES)
-        self._episodes, self._returns_differ = 0, False
+        self._episodes, self._returns_differ, self._has_gained = 0, False, False
         self._streaks: Counter[str] = Counter()
         self._said: set[str] = set()
         self._space = with_code_grids(agent.policy.observation_space, agent.config.code_grids)
@@ -54,12 +55,13 @@ class Advisor:
             self._episodes += 1
             self._latest.append(episode.reward)
             self._first += [episode.reward] * (len(self._first) < EPISODES)
+            self._has_gained |= episode.reward > 0
             self._returns_differ |= not math.isclose(episode.reward, self._first[0], rel_tol=1e-6)
 
     def look(self, row: Mapping[str, float]) -> None:
         if self._is_silent:
             return
-        found = dict([*self._same_returns(), *self._collapse(row), *self._inputs(), *self._values(row)])
+        found = dict([*self._nothing_to_learn(), *self._collapse(row), *self._inputs(), *self._values(row)])
         if row.get("time_updating", 0.0) > 0.5:
             found |= self._large_pictures()
         self._streaks = Counter({topic: self._streaks[topic] + 1 for topic in found})
@@ -83,12 +85,16 @@ class Advisor:
                 f"{round(width * factor)} makes it about {1 / factor**2:.0f} times cheaper",
             )
 
-    def _same_returns(self) -> Iterator[tuple[str, str]]:
-        agent = self._agent
-        is_long = self._episodes >= SAME_EPISODES and agent.steps >= SAME_STEPS + self._settings.get(
-            "learning_starts", 0
-        )
-        if not (self._is_from_scratch and is_long) or self._returns_differ:
+    def _nothing_to_learn(self) -> Iterator[tuple[str, str]]:
+        agent, steps = self._agent, self._agent.steps - self._settings.get("learning_starts", 0)
+        if not self._is_from_scratch or not self._episodes or "returns" in self._said:
+            return
+        if self._episodes >= SAME_EPISODES and steps >= SAME_STEPS and not self._returns_differ:
+            symptom = f"all {self._episodes:,} episodes so far have had the return {self._first[0]:g}, so there is "
+            symptom += "little to learn from"
+        elif steps >= IDLE_STEPS and not self._has_gained and self._rewards_are_action_costs():
+            symptom = "the only rewards so far are costs of the actions, so the policy is learning to do nothing"
+        else:
             return
         can_be_smooth = self._is_replay or action_kinds(agent.policy.action_space) == {spaces.Box}
         cure = "try `rl train auto`, which explores further"
@@ -98,13 +104,20 @@ class Advisor:
             cure = "explore further with --noise-color 2, or try `rl train auto`"
         elif can_be_smooth:
             cure = "show it the way with --demos, or give rewards for progress"
-        yield (
-            "returns",
-            (
-                f"all {self._episodes:,} episodes so far have had the return {self._first[0]:g}, so there is little to "
-                f"learn from: {cure}"
-            ),
-        )
+        yield "returns", f"{symptom}: {cure}"
+
+    def _rewards_are_action_costs(self) -> bool:
+        """Whether some stored rewards follow from the size of their actions alone."""
+        data, actions = self._agent.data, self._agent.policy.actions
+        if not isinstance(self._agent.policy.action_space, spaces.Box):
+            return False
+        assert isinstance(data, RolloutDataManager | ReplayBufferDataManager)
+        stored = data.storage.batch if isinstance(data, RolloutDataManager) else data.buffer.ring.fields
+        if "reward" not in stored:
+            return False
+        action, reward = (to_tensors(stored[key][:IDLE_ROWS], self._agent.device) for key in ("action", "reward"))
+        size = actions.from_env(action).clamp(-1, 1).square().sum(1)
+        return bool(torch.corrcoef(torch.stack([size, reward.float()]))[0, 1] < -0.95)
 
     def _collapse(self, row: Mapping[str, float]) -> Iterator[tuple[str, str]]:
         """A policy that has become sure of itself is healthy if it has also become better."""
@@ -114,7 +127,9 @@ class Advisor:
         if actions.box_size:
             has_collapsed = row["entropy"] < COLLAPSED_GAUSSIAN * actions.box_size
         else:
-            has_collapsed = row["entropy"] < COLLAPSED_SHARE * math.log(actions.size)
+            mask = self._agent.data.collector.mask
+            legal = torch.tensor(actions.size) if mask is None else torch.as_tensor(mask).sum(-1).clamp(min=1)
+            has_collapsed = row["entropy"] < COLLAPSED_SHARE * float(legal.log().mean())
         gain = statistics.fmean(self._latest) - statistics.fmean(self._first)
         if has_collapsed and gain <= statistics.pstdev(self._first) / 2:
             cure = "lower --lr"
@@ -150,11 +165,12 @@ class Advisor:
             )
 
     def _values(self, row: Mapping[str, float]) -> Iterator[tuple[str, str]]:
-        if self._settings.get("norm_rewards") or not self._latest or "critic_loss" not in row:
+        if self._settings.get("norm_rewards") or "critic_loss" not in row:
             return
-        length, scale = row["episode_length"], library_setting(self._agent, "reward_scale")
-        horizon = min(length, 1 / max(1 - self._agent.config.gamma, 1e-9))
-        value = scale * max(map(abs, self._latest)) * horizon / length
+        scale, value = library_setting(self._agent, "reward_scale"), math.sqrt(abs(row["critic_loss"]))
+        if self._latest:  # else episodes don't end, and the error is all that there is to go by
+            horizon = min(row["episode_length"], 1 / max(1 - self._agent.config.gamma, 1e-9))
+            value = scale * max(map(abs, self._latest)) * horizon / row["episode_length"]
         is_small = self._is_replay and 0 < value < SMALL_VALUE and self._episodes >= EPISODES
         # The loss stays small where the rewards are clipped for learning.
         if is_small or (value > LARGE_VALUE and row["critic_loss"] > 100):

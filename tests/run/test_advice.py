@@ -65,6 +65,19 @@ def test_returns_that_never_differ(algo, env, cure, monkeypatch):
     assert "episodes so far have had the return" in message and cure in message
 
 
+@pytest.mark.parametrize("algo", ["ppo", "sac"])
+def test_rewards_that_are_only_the_cost_of_acting(algo, monkeypatch):
+    monkeypatch.setattr("rl.run.advice.IDLE_STEPS", 32)
+    (message,) = advice(tiny(algo, lambda: gym.make("MountainCarContinuous-v0", max_episode_steps=10)), 112)
+    assert "do nothing" in message and "--noise-color 2" in message
+    assert not advice(tiny(algo, lambda: gym.make("Pendulum-v1", max_episode_steps=10)), 112)
+
+
+def test_large_values_where_episodes_never_end():
+    (message,) = advice(tiny("ppo", lambda: gym.wrappers.TransformReward(Walk(length=-1), lambda _: 1e6)), 64)
+    assert "--norm-rewards" in message
+
+
 def test_a_run_that_goes_on_may_have_earned_its_equal_returns():
     agent = tiny("ppo", rewarded(lambda _: 1.0))
     toys.learn(agent, 16)

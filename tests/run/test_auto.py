@@ -9,10 +9,12 @@ import gymnasium as gym
 import numpy as np
 import pytest
 from gymnasium import spaces
+from torch import nn
 
 import rl
 from rl.envs import EnvRecipe
 from rl.errors import UsageError
+from rl.nn import Networks
 from rl.run.auto.choice import choose
 from tests.algos import toys
 from tests.run.support import WALK, Walk, live_walk, same_weights
@@ -24,7 +26,7 @@ VECTOR, PUSH = spaces.Box(-1, 1, (3,)), spaces.Box(-1, 1, (2,))
 def short_survey(monkeypatch):
     monkeypatch.setattr("rl.run.auto.survey.FEWEST_STEPS", 50)
     monkeypatch.setattr("rl.run.auto.survey.MOST_STEPS", 100)
-    monkeypatch.setattr("rl.run.auto.rules.COSTLY_STEP_SECONDS", 600)  # on a busy machine any step may seem costly
+    monkeypatch.setattr("rl.run.auto.task.COSTLY_STEP_SECONDS", 600)  # on a busy machine any step may seem costly
 
 
 def of_spaces(observations=VECTOR, actions=PUSH):
@@ -94,7 +96,7 @@ def test_the_name_plays_no_part_and_schedules_stretch():
 
 def test_costly_steps_get_more_gradient_steps(monkeypatch):
     cheap = choose(Walk, 10**6, {}).plan.settings
-    monkeypatch.setattr("rl.run.auto.rules.COSTLY_STEP_SECONDS", 0)
+    monkeypatch.setattr("rl.run.auto.task.COSTLY_STEP_SECONDS", 0)
     assert choose(Walk, 10**6, {}).plan.settings["gradient_steps"] > cheap["gradient_steps"]
 
 
@@ -126,6 +128,49 @@ def test_the_printed_flags_give_the_same_run_and_its_config_can_be_edited(comman
     Path("auto/run.json").write_text(json.dumps(run))
     command("resume", "auto", "--env", WALK, "--steps", 128)
     assert rl.load("auto", WALK).config.gamma == 0.5
+
+
+@pytest.mark.parametrize(
+    ("env", "given", "expected"),
+    [
+        (Walk, {"memory": "lstm"}, {"name": "ppo"}),
+        (Walk, {"share_encoder": False}, {"name": "ppo"}),
+        (of_spaces(), {"tau": 0.01}, {"name": "tqc"}),
+        (Walk, {"num_envs": 128}, {"name": "ppo"}),
+        (Walk, {"update_period": 1, "num_envs": 10}, {"gradient_steps": 2}),
+        (Walk, {"target_period": 500}, {"tau": 1}),
+        (Walk, {"networks": Networks(actor=nn.Linear)}, {"layer_norm": False}),
+        (live_walk, {"rollout_length": 16}, {"episodes_per_update": 1}),
+        (partial(live_walk, continuous=True), {"update_period": 1}, {"gradient_steps": 1}),
+        (of_spaces(spaces.Box(0, 255, (5, 5), np.uint8)), {"code_grids": True}, {"image_features": 512}),
+    ],
+)
+def test_the_choice_fits_what_the_user_gave(env, given, expected):
+    agent = rl.auto(env, 100_000, compile=False, **given)
+    assert expected.items() <= ({"name": agent.name} | vars(agent.config)).items()
+
+
+def test_no_reason_contradicts_the_user_and_each_worker_has_an_environment():
+    plan = choose(toys.BitFlipping, 100, {"hindsight": "none", "noise_color": "0", "workers": "3"}).plan
+    assert not [reason for reason in plan.reasons if "goals" in reason or "exploration" in reason]
+    assert plan.settings["num_envs"] == 3
+
+
+def test_a_factory_with_one_environment_keeps_it_open():
+    game, closed = Walk(), []
+    game.close = lambda: closed.append(True)
+    agent = rl.auto(lambda: game, 4000)
+    assert agent.collect() and agent.env.num_envs == 1 and not closed
+    agent.close()
+    assert closed
+
+
+@pytest.mark.parametrize(("source", "chosen"), [("ppo", "ppo"), ("dqn", "dqn"), ("sac", "tqc"), ("crossq", "crossq")])
+def test_it_can_start_from_another_runs_policy(command, source, chosen):
+    is_continuous = source not in toys.DISCRETE
+    rl.save(toys.make_agent(source, partial(Walk, continuous=is_continuous)), "first")
+    env = WALK, "--env-arg", f"continuous={is_continuous}"
+    assert f"auto chose {chosen}" in command("train", "auto", *env, "--init", "first", "--steps", 1).err
 
 
 def test_mistakes_in_the_command(mistake, command):

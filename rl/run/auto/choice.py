@@ -21,11 +21,17 @@ from rl.envs.ensure import EnvLike, ensure_copies
 from rl.envs.recipe import EnvRecipe
 from rl.envs.vector import VecEnv
 from rl.errors import UsageError
+from rl.nn.architecture import Networks
 from rl.nn.encoders import image_axes
-from rl.run.auto.rules import Plan, Task, make_plan
+from rl.run.auto.rules import Plan, make_plan
 from rl.run.auto.survey import survey
+from rl.run.auto.task import Task
 
 LARGEST_PIXELS, RESIZED_PIXELS, SMALLEST_SIDE = 84 * 84, 64 * 64, 36
+PREPROCESSING_REASONS = {
+    "resize": "pictures are scaled to {0[0]}x{0[1]}, since an update's cost grows with their pixels",
+    "frame_stack": "the last {} frames are stacked, since one shows no motion",
+}
 
 
 class Choice(NamedTuple):
@@ -48,6 +54,7 @@ def auto(
     *,
     seed: int | None = None,
     device: Device = "cpu",
+    networks: Networks | None = None,
     demos: DemosLike | None = None,
     **settings: Any,
 ) -> AnyAgent:
@@ -55,22 +62,31 @@ def auto(
 
     `settings` take the place of those that it would choose. It plays a few random episodes first, unless `env` is live.
     """
-    choice = choose(env, checked("steps", steps, Count), settings)
+    choice = choose(env, checked("steps", steps, Count), settings, () if demos is None else PREPROCESSING_REASONS)
     algo = choice.plan.algo
+    for name in _settings_replaced_by(networks or Networks()):
+        choice.plan.settings.pop(name, None)
     config = choice.config(algo, settings)
     if "compile" not in settings:
         config, _ = compiled_if_it_pays(algo, config, steps, resolve_device(device))
-    agent = algo(choice.env, config, seed=seed, device=device, demos=demos)
+    agent = algo(choice.env, config, seed=seed, device=device, networks=networks, demos=demos)
     print(choice.explanation(), file=sys.stderr)
     return agent
 
 
 def choose(
-    env: EnvLike, steps: int | None, given: Mapping[str, Any], kept: Collection[str] = (), *, may_time: bool = True
+    env: EnvLike,
+    steps: int | None,
+    given: Mapping[str, Any],
+    kept: Collection[str] = (),
+    *,
+    init_algo: str | None = None,
+    may_time: bool = True,
 ) -> Choice:
-    """`given` are the user's settings of the agent, and `kept` the names of theirs for preprocessing."""
+    """`given` are the user's settings of the agent, and `kept` the names of preprocessing that is not to be chosen."""
     env, applied = EnvRecipe(env) if isinstance(env, str) else env, {}
-    with contextlib.ExitStack() as stack:
+    with contextlib.ExitStack() as stack, warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # the run itself gives any that matter
 
         def opened(source: EnvLike) -> VecEnv:
             copy = ensure_copies(source, 1)
@@ -78,8 +94,13 @@ def choose(
 
         vector = opened(env)
         is_live = bool(vector.metadata.get("live"))
-        grids = code_grids_of(vector)
-        if isinstance(env, EnvRecipe) and vector.takes_any_count and not (is_live or grids):
+        grids = checked("code_grids", given.get("code_grids", code_grids_of(vector)), CodeGrids, parse=True)
+        can_be_copied = vector.takes_any_count and not is_live
+        if not isinstance(env, EnvRecipe):
+            if vector.takes_any_count and (is_live or not opened(env).takes_any_count):
+                stack.pop_all()  # the factory may have only this one to give, so the agent takes it over
+                env, can_be_copied = lambda: vector, False
+        elif can_be_copied and not grids:
             changes = {name: value for name, value in _preprocessing(vector).items() if name not in kept}
             if changes := {name: value for name, value in changes.items() if vars(env)[name] is None}:
                 stack.close()
@@ -88,25 +109,20 @@ def choose(
                     env, applied = changed, changes
                 stack.close()
                 vector = opened(env)
-        with warnings.catch_warnings():
-            warnings.simplefilter("ignore")  # the run itself gives any that matter
-            seen = None if is_live else survey(vector)
-        if seen and not may_time:
-            seen = dataclasses.replace(seen, step_seconds=0.0)
         space = vector.single_observation_space
+        has_goal_keys = isinstance(space, spaces.Dict) and {"achieved_goal", "desired_goal"} <= set(space.spaces)
         task = Task(
             observations=with_code_grids(space, grids),
             actions=vector.single_action_space,
             code_grids=grids,
-            has_goals=vector.traits.has_goals
-            and isinstance(space, spaces.Dict)
-            and {"achieved_goal", "desired_goal"} <= set(space.spaces),
+            stacked_frames=vector.traits.stack_size or 1,
+            has_goals=has_goal_keys and vector.traits.has_goals,
             agents=len(vector.traits.agents) or 1,
-            fixed_copies=None if vector.takes_any_count and not is_live else vector.copies,
-            seen=seen,
+            fixed_copies=None if can_be_copied else vector.copies,
+            seen=None if is_live else survey(vector, may_time=may_time),
         )
-    plan = make_plan(task, steps, given)
-    plan.reasons.extend(_PREPROCESSING_REASONS[name].format(value) for name, value in applied.items())
+    plan = make_plan(task, steps, given, init_algo)
+    plan.reasons.extend(PREPROCESSING_REASONS[name].format(value) for name, value in applied.items())
     return Choice(plan, env, applied)
 
 
@@ -118,10 +134,9 @@ def code_grids_of(env: VecEnv) -> CodeGrids:
     return find_code_grids(env.single_observation_space, starts)
 
 
-_PREPROCESSING_REASONS = {
-    "resize": "pictures are scaled to {0[0]}x{0[1]}, since an update's cost grows with their pixels",
-    "frame_stack": "the last {} frames are stacked, since one shows no motion",
-}
+def _settings_replaced_by(networks: Networks) -> list[str]:
+    of_heads, of_encoder = ["hidden", "activation", "layer_norm"], ["image_features", "bfloat16", "code_grids"]
+    return of_heads * (networks.actor is not None) + of_encoder * (networks.encoder is not None)
 
 
 def _preprocessing(env: VecEnv) -> dict[str, Any]:

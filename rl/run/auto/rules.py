@@ -12,105 +12,80 @@ from rl.algos.crossq import CrossQ
 from rl.algos.dqn import DQN
 from rl.algos.ppo import PPO
 from rl.algos.tqc import TQC
-from rl.common.grids import CodeGrids
 from rl.common.settings import Count, LinearSchedule, checked
-from rl.common.spaces import Space, action_kinds, nbytes, space_tree
+from rl.common.spaces import action_kinds, nbytes, space_tree
 from rl.common.tree import leaves
 from rl.nn.actions import is_bounded
 from rl.nn.encoders import has_image
 from rl.nn.normalizers import ObservationNorm
-from rl.run.auto.survey import Survey
+from rl.run.auto.task import Task
 
 CANDIDATES: tuple[type[AnyAgent], ...] = PPO, DQN, CrossQ, TQC
-DEFAULT_STEPS, DEFAULT_LIVE_STEPS = 200_000, 10_000
+DEFAULT_STEPS, DEFAULT_LIVE_STEPS, STEPS_FOR_EACH_LANE = 200_000, 10_000, 2000
 MANY_LANES, MANY_STEPS = 64, 3_000_000  # from here on, data is cheaper than learning from it again and again
-COSTLY_STEP_SECONDS = 0.005  # about two gradient steps
 BUFFER_BYTES = 2e9
 UPDATE_TRANSITIONS = 32  # several gradient steps then share the overhead of an update
-
-
-@dataclass(frozen=True, kw_only=True)
-class Task:
-    observations: Space
-    actions: Space
-    code_grids: CodeGrids
-    has_goals: bool
-    agents: int
-    fixed_copies: int | None
-    """How many environments there are, if that can't be chosen."""
-    seen: Survey | None
-    """None for a live game, which is not played before the run."""
-
-    @property
-    def is_costly(self) -> bool:
-        return self.seen is None or self.seen.step_seconds >= COSTLY_STEP_SECONDS
-
-    @property
-    def is_sparse(self) -> bool:
-        """Whether random play gives next to no hint of which way to go."""
-        seen = self.seen
-        return seen is not None and seen.informative_share < 0.02 and len(set(seen.returns)) <= 3
-
-    @property
-    def has_outliers(self) -> bool:
-        return self.seen is not None and self.seen.largest_reward > 6 * self.seen.typical_reward
-
-    @property
-    def is_uneventful(self) -> bool:
-        """Whether random play seems to get nowhere: no reward stands out, and all episodes last as long."""
-        return self.seen is not None and len(set(self.seen.lengths)) <= 1 and not self.has_outliers
 
 
 @dataclass
 class Plan:
     algo: type[AnyAgent]
     steps: int
+    given: dict[str, Any]
+    """The user's settings. They are not in `settings`, which fit them."""
     settings: dict[str, Any] = field(default_factory=dict)
     reasons: list[str] = field(default_factory=list)
 
     def set(self, reason: str = "", **settings: Any) -> None:
-        self.settings |= settings
-        self.reasons += [reason] * bool(reason)
+        """Choose those that the user hasn't. The `reason` is for the first."""
+        self.settings |= {name: value for name, value in settings.items() if name not in self.given}
+        if reason and next(iter(settings)) not in self.given:
+            self.reasons.append(reason)
 
     def falling(self, start: float, end: float, share: float = 1.0) -> LinearSchedule:
         """A schedule over that `share` of the run."""
         return LinearSchedule(start, end, max(round(share * self.steps), 1))
 
 
-def make_plan(task: Task, steps: int | None, given: Mapping[str, Any]) -> Plan:
-    """The user's `given` settings are not in the plan, but it fits them."""
-    steps = steps or (DEFAULT_STEPS if task.seen else DEFAULT_LIVE_STEPS)
-    options = _algorithms(task, steps)
-    fitting = [option for option in options if given.keys() <= option[0].config_class.__dataclass_fields__.keys()]
-    algo, reason = (fitting or options)[0]
-    if algo is not options[0][0]:
-        reason = f"{options[0][0].name} has no {min(given.keys() - options[0][0].config_class.__dataclass_fields__)}"
-    plan = Plan(algo, steps, reasons=[_what_was_seen(task), reason])
-    asked = checked("num_envs", given.get("num_envs"), Count | None, parse=True)
-    copies = asked or task.fixed_copies or _copies(task, steps)
-    if task.fixed_copies is None:
-        plan.set(num_envs=copies)
+def make_plan(task: Task, steps: int | None, given: Mapping[str, Any], init_algo: str | None = None) -> Plan:
+    """`init_algo` names the algorithm of a policy that the run is to start from."""
+    asked = checked("num_envs", given.get("num_envs"), Count | None, parse=True) or int("num_envs" in given)
+    lanes = (asked or task.fixed_copies or 1) * task.agents
+    steps = steps or (max(DEFAULT_STEPS, STEPS_FOR_EACH_LANE * lanes) if task.seen else DEFAULT_LIVE_STEPS)
+    options = _algorithms(task, steps, lanes)
+    obstacles = [_obstacle(algo, task, given, init_algo) for algo, _ in options]
+    algo, reason = options[obstacles.index("") if "" in obstacles else 0]
+    known = {name: value for name, value in given.items() if name in algo.config_class.__dataclass_fields__}
+    parsed = vars(algo.config_class.from_dict(known))
+    plan = Plan(algo, steps, {name: parsed[name] for name in known})
+    plan.reasons += [task.description(), reason if algo is options[0][0] else obstacles[0]]
+    if task.fixed_copies is None and not asked:
+        copies = max(_copies(task, steps), parsed["workers"])
+        plan.set(f"{copies} copies of the environment share the cost of acting" * (copies > 1), num_envs=copies)
+        lanes *= copies
     _fit_networks(plan, task)
     if algo is PPO:
-        _fit_ppo(plan, task, copies * task.agents)
+        _fit_ppo(plan, task, lanes)
     else:
-        _fit_replay(plan, task, copies * task.agents)
+        _fit_replay(plan, task, lanes)
         (_fit_dqn if algo is DQN else _fit_actor_critic)(plan, task)
     return plan
 
 
-def _what_was_seen(task: Task) -> str:
-    if (seen := task.seen) is None:
-        return "it is a live game, so nothing was played, and updates come between episodes"
-    length = f"last about {seen.length:,}" if seen.lengths else f"don't end within {seen.length:,}"
-    rewards = "always the same"
-    if seen.informative_share:
-        rewards = f"{'sparse' if task.is_sparse else 'dense'} and up to {seen.largest_reward:.3g} in size"
-    cost = f"; a step takes {seen.step_seconds * 1e3:.2g} ms" * bool(seen.step_seconds)
-    return f"random episodes {length} steps; rewards are {rewards}{cost}" + "; masks are obeyed" * seen.has_masks
+def _obstacle(algo: type[AnyAgent], task: Task, given: Mapping[str, Any], init_algo: str | None) -> str:
+    """What the user has asked for that rules `algo` out."""
+    if init_algo not in (None, algo.name) and {init_algo, algo.name} & {DQN.name, CrossQ.name}:
+        return f"{algo.name}'s networks don't fit a policy from {init_algo}"
+    refused: dict[type[AnyAgent], set[str]] = {
+        CrossQ: {"tau", "layer_norm"},
+        DQN: {"share_encoder", "critic_lr", "critic_only"},
+        PPO: set() if action_kinds(task.actions) == {spaces.Box} else {"noise_color"},
+    }
+    lacking = given.keys() - (algo.config_class.__dataclass_fields__.keys() - refused.get(algo, set()))
+    return f"{algo.name} has no {min(lacking)}" if lacking else ""
 
 
-def _algorithms(task: Task, steps: int) -> list[tuple[type[AnyAgent], str]]:
+def _algorithms(task: Task, steps: int, lanes: int) -> list[tuple[type[AnyAgent], str]]:
     """Those that can learn the task, the best first, each with its reason."""
     kinds, parts = action_kinds(task.actions), leaves(space_tree(task.actions))
     replay: list[tuple[type[AnyAgent], str]]
@@ -130,7 +105,7 @@ def _algorithms(task: Task, steps: int) -> list[tuple[type[AnyAgent], str]]:
         pass
     elif task.agents > 1:
         reason = "the other agents keep changing, so old transitions mislead"
-    elif (task.fixed_copies or 0) >= MANY_LANES or (steps >= MANY_STEPS and not task.is_costly):
+    elif lanes >= MANY_LANES or (steps >= MANY_STEPS and not task.is_costly):
         reason = "steps are plentiful, so it learns the most in a given time"
     elif task.code_grids:
         reason = "a grid world shows only part of its state, where a policy that samples does better"
@@ -140,7 +115,7 @@ def _algorithms(task: Task, steps: int) -> list[tuple[type[AnyAgent], str]]:
 
 
 def _copies(task: Task, steps: int) -> int:
-    """Several share the cost of acting, as long as each still plays a dozen episodes."""
+    """Up to eight lanes, as long as each still plays a dozen episodes."""
     assert task.seen is not None
     return max(min(8 // task.agents, steps // (12 * task.seen.length)), 1)
 
@@ -178,45 +153,57 @@ def _fit_ppo(plan: Plan, task: Task, lanes: int) -> None:
         plan.set(log_std=-0.5)
     if kinds == {spaces.Box}:
         plan.set(noise_color=1.0 if task.is_uneventful else 0.5)
+    usual = max(min(max(plan.steps // 150, 256), 4096) // lanes, 16) if task.seen else None
+    length = plan.given.get("rollout_length", usual)
+    plan.set(epochs=4 if is_image or task.seen is None or lanes >= MANY_LANES else 8)
     if task.seen is None:
-        plan.set(rollout_length=None, episodes_per_update=2, batch_size=64, epochs=4, lambda_=0.8)
+        plan.set(lambda_=0.8)
+    if length is None:
+        plan.set("updates come between episodes", rollout_length=None, episodes_per_update=2, batch_size=64)
         return
-    rollout = min(max(plan.steps // 150, 256), 4096)
-    length = max(rollout // lanes, 16)
-    batch = max(length * lanes // 4, 64) if lanes >= MANY_LANES else min(max(rollout // 4, 64), 256)
+    unit = plan.given.get("sequence_length", 16)  # with memory, a batch is made of whole sequences
+    batch = max(length * lanes // 4, 64) if lanes >= MANY_LANES else min(max(length * lanes // 4, 64), 256)
     reason = f"the run has about {max(plan.steps // (length * lanes), 1):,} updates, with a falling learning rate"
-    plan.set(reason, rollout_length=length, batch_size=batch, epochs=4 if is_image or lanes >= MANY_LANES else 8)
+    plan.set(reason, rollout_length=length, batch_size=max(batch // unit, 1) * unit)
 
 
 def _fit_replay(plan: Plan, task: Task, lanes: int) -> None:
     is_image, steps = has_image(task.observations), plan.steps
-    capacity = max(min(steps, 1_000_000, int(BUFFER_BYTES / nbytes(task.observations))), 100 * lanes)
+    capacity = max(
+        min(steps, 1_000_000, int(BUFFER_BYTES * task.stacked_frames / nbytes(task.observations))), 100 * lanes
+    )
     plan.set(gamma=_gamma(task), n_step=3, batch_size=64 if is_image else 128, buffer_size=capacity)
     plan.set(learning_starts=min(steps // (5 if task.is_uneventful else 20), 10_000 if task.is_uneventful else 4000))
     # A short run is cheap anyway, and needs more from each transition.
     budget, least = (20_000, 1 / 8) if plan.algo is DQN or is_image else (50_000, 1 / 4)
     ratio = min(max(budget / steps, 1 / 2 if task.is_costly else least), 1.0)
-    if task.seen is None:
-        plan.set(update_period=None, gradient_steps=200)
+    period = plan.given.get("update_period", math.ceil(UPDATE_TRANSITIONS / lanes) if task.seen else None)
+    if period is None:
+        plan.set("updates come between episodes", update_period=None)
+        plan.set(gradient_steps=max(round(ratio * task.seen.length * lanes), 1) if task.seen else 200)
     else:
-        period = math.ceil(UPDATE_TRANSITIONS / lanes)
         count = max(round(ratio * period * lanes), 1)
         reason = f"each update takes {count} gradient steps for {period * lanes} new transitions"
-        plan.set(reason + ", since those are costly" * task.is_costly, update_period=period, gradient_steps=count)
+        plan.set(reason + ", since those are costly" * task.is_costly, gradient_steps=count, update_period=period)
     if task.has_goals:
         plan.set("the observation has goals, so failures are replayed as successes", hindsight="future")
     if task.is_uneventful:
         plan.set("random play seems to get nowhere, so exploration holds its course for many steps", noise_color=2.0)
     else:
         plan.set(noise_color=1.0)
-    if (seen := task.seen) and (seen.typical_reward > 30 or 0 < seen.largest_reward < 0.03):
+    # A small cost for each step says nothing of the reward for a goal that was not reached.
+    if (seen := task.seen) and (seen.typical_reward > 30 or (0 < seen.largest_reward < 0.003 and not task.is_sparse)):
         size = seen.typical_reward if seen.typical_reward > 30 else seen.largest_reward
         scale = 10.0 ** -round(math.log10(size))
         plan.set(f"rewards are multiplied by {scale:g} for learning, to bring them near 1", reward_scale=scale)
 
 
 def _fit_dqn(plan: Plan, task: Task) -> None:
-    plan.set(layer_norm=True, target_period=1, tau=0.03, epsilon=plan.falling(1.0, 0.02, 0.2))
+    plan.set(layer_norm=True, epsilon=plan.falling(1.0, 0.02, 0.2))
+    if not plan.given.keys() & {"target_period", "tau"}:
+        plan.set(target_period=1, tau=0.03)
+    elif plan.given.get("tau", 1) < 1:
+        plan.set(target_period=1)
     plan.set(lr=plan.falling(4e-4, 5e-5) if has_image(task.observations) else plan.falling(2e-3, 1e-4))
     if task.is_sparse and not task.has_goals:
         plan.set(n_step=5)

@@ -35,15 +35,15 @@ class Survey:
         return int(np.median(self.lengths)) if self.lengths else self.steps
 
 
-def survey(env: VecEnv, seed: int = 0) -> Survey:
+def survey(env: VecEnv, *, may_time: bool) -> Survey:
     """A new PPO agent acts at random, and knows every kind of action, mask and vector environment."""
     settings = {"image_features": 1} if has_image(env.single_observation_space) else {}
     config = PPOConfig.from_dict({"rollout_length": STEPS_AT_A_TIME, "hidden": (), **settings})
     rewards: list[Array] = []
     costs, episodes, began = [], [], time.monotonic()
-    with contextlib.closing(PPO(env, config, seed=seed, device=env.traits.device or "cpu")) as agent:
+    with contextlib.closing(PPO(env, config, seed=0, device=env.traits.device or "cpu")) as agent:
         seconds = agent.data.collector.stopwatch.seconds
-        while time.monotonic() - began < MOST_SECONDS or not rewards:
+        while not (may_time and rewards and time.monotonic() - began > MOST_SECONDS):
             before, count = seconds["environment"], agent.collect()
             costs.append((seconds["environment"] - before) / count)
             rewards.append(to_numpy(agent.data.storage.batch["reward"]).ravel())
@@ -61,5 +61,5 @@ def survey(env: VecEnv, seed: int = 0) -> Survey:
         typical_reward=float(np.sqrt(np.square(reward).mean())),
         informative_share=1 - np.unique(reward, return_counts=True)[1].max() / len(reward),
         has_masks=has_masks,
-        step_seconds=min(costs),  # the least is the one that other work on the machine disturbed least
+        step_seconds=min(costs) * may_time,  # other work on the machine has disturbed the least one least
     )
