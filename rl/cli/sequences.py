@@ -3,6 +3,7 @@
 import argparse
 import contextlib
 import dataclasses
+import math
 import sys
 import warnings
 from collections.abc import Mapping, Sequence
@@ -12,11 +13,13 @@ from typing import Any
 import torch
 
 from rl.algos.agent import AnyAgent
+from rl.algos.warm_start import LEAST_UPDATES, describe_warm_start
 from rl.cli import arguments, resuming, running, tasks, training
 from rl.cli.quoting import command_line
 from rl.common.limits import require_sizes
 from rl.common.validation import require
 from rl.continual import Method, PackNet
+from rl.data import ReplayBufferDataManager
 from rl.envs.recipe import EnvRecipe
 from rl.files.atomic import write_json
 from rl.run.description import describe, stored_algorithm
@@ -92,6 +95,7 @@ def sequence(args: argparse.Namespace) -> int:
         listed = with_baselines(listed, args.baselines) if args.baselines else listed
         plan = Plan(tasks=listed, env_args=stored_recipe(common)["args"], final_episodes=args.final_episodes)
         agent.check_task_count(len(recipes))
+        _require_warm_start_ends(agent, run.steps, len(recipes))
         require_tasks_fit(agent, recipes)
         if not args.seeds:
             with contextlib.ExitStack() as stack:
@@ -117,6 +121,22 @@ def _options(run: training.NewRun, is_coom: bool) -> TrainConfig:
         "eval_deterministic": not is_coom,
     }
     return dataclasses.replace(run.options, **{key: defaults[key] for key in defaults.keys() - run.given_options})
+
+
+def _require_warm_start_ends(agent: Method, steps: int, count: int) -> None:
+    """With `--init` the actor is frozen, and then held back for as long again. A method needs it free by then."""
+    warm_up = (describe_warm_start(agent) or {}).get("critic_warm_up")
+    is_pruned = isinstance(agent, PackNet) and agent.config.capacity > 1
+    if warm_up and (count > 1 or is_pruned):
+        data: Any = agent.data
+        collection = (data.period or 1) * data.nenv
+        end = 2 * max(math.ceil(warm_up / collection), LEAST_UPDATES) * collection
+        end += data.warm_up_left if isinstance(data, ReplayBufferDataManager) else 0
+        require(
+            end <= steps * (1 - agent.config.retrain_share if is_pruned else 1),
+            f"--init holds the actor back until step {end:,}, which is after "
+            f"{'PackNet prunes' if is_pruned else 'the first task ends'}: lower --critic-warm-up, or give more --steps",
+        )
 
 
 def resume(args: argparse.Namespace) -> int:

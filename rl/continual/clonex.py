@@ -64,12 +64,12 @@ class ClonEx(Method):
         return int(self.config.memory_states)
 
     def end_task(self) -> None:
-        super().end_task()
         size, batches = min(self.config.memory_batch_size, self.config.memory_states), []
         with torch.no_grad():
             for states in self.sample_states(self.config.memory_states // size, size):
                 batch = {"states": states, "outputs": outputs_of(self.distribution(states))}
                 batches.append(map_leaves(lambda leaf: leaf.numpy(force=True).copy(), batch))
+        super().end_task()
         self.memory.tasks.append(batches)
 
     def batches(self) -> Iterator[Batch]:

@@ -32,8 +32,9 @@ class L2(Method):
         return {name: torch.ones_like(weight) for name, weight in self.shared_parameters.items()}
 
     def end_task(self) -> None:
+        importance = self.importance()  # if this fails, the task has not ended
         super().end_task()
-        self.importances = {name: self.importances.get(name, 0) + new for name, new in self.importance().items()}
+        self.importances = {name: self.importances.get(name, 0) + new for name, new in importance.items()}
         self.anchors = {name: weight.detach().clone() for name, weight in self.shared_parameters.items()}
 
     def penalty(self, batch: Batch) -> Tensor | None:

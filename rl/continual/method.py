@@ -194,6 +194,9 @@ class Method(_Algorithm):
         self._task_gradient_steps += 1
         if (penalty := self.penalty(batch)) is None:
             return step(batch)
+        if not (isinstance(penalty, Tensor) and penalty.requires_grad):  # such as the sum of no terms
+            self.record(idle_penalty=abs(penalty))
+            return step(batch)
         self.record(penalty=penalty)
         with adding_gradient_of(penalty, parts.parts_of(self, Optimizer)):
             return step(batch)
@@ -208,6 +211,11 @@ class Method(_Algorithm):
             raise UsageError(
                 f"{type(self).__name__}.update goes around the method: it must call self.take_gradient_step(batch) "
                 "for each batch in self.batches()"
+            )
+        if metrics.pop("idle_penalty", 0) and any(each.requires_grad for each in self.shared_parameters.values()):
+            raise UsageError(
+                "the penalty has no gradient, so it would protect nothing: return a tensor that is computed from "
+                "shared_parameters or distribution(), without detach, item or no_grad"
             )
         period = self.config.plasticity_period
         if period and self.steps // period > self._measured_steps // period:

@@ -1,5 +1,6 @@
 """PackNet (Mallya and Lazebnik, 2018): each task keeps a share of the weights, which then never change."""
 
+import contextlib
 import warnings
 from dataclasses import dataclass
 from typing import Any
@@ -9,9 +10,9 @@ from torch.optim import Optimizer
 
 from rl.algos import compilable
 from rl.continual.method import Method, MethodConfig
-from rl.continual.parts import parts_of
+from rl.continual.parts import optimized_by, parts_of
 from rl.errors import UsageError
-from rl.nn import Architecture, Policy
+from rl.nn import Architecture, Policy, Target
 from rl.types import Batch, Count, Fraction
 
 
@@ -51,10 +52,19 @@ class PackNet(Method):
         before = {
             name: weight.detach().masked_fill(self.owners[name] > self.task, 0) for name, weight in weights.items()
         }
-        result = super().take_gradient_step(batch)
-        with torch.no_grad():
-            for name, weight in weights.items():
-                weight.copy_(torch.where(self.owners[name] == self.task, weight, before[name]))
+
+        def put_back(optimizer: Optimizer | None = None, *_: Any) -> None:
+            stepped = set(optimized_by(optimizer) if optimizer else weights.values())
+            with torch.no_grad():
+                for name, weight in weights.items():
+                    if weight in stepped:
+                        weight.copy_(torch.where(self.owners[name] == self.task, weight, before[name]))
+
+        with contextlib.ExitStack() as stack:
+            for optimizer in parts_of(self, Optimizer) if parts_of(self, Target) else ():  # before a target follows
+                stack.callback(optimizer.register_step_post_hook(put_back).remove)
+            result = super().take_gradient_step(batch)
+        put_back()
         return result
 
     def update(self) -> dict[str, float]:
@@ -83,8 +93,11 @@ class PackNet(Method):
     @torch.no_grad()
     def _prune(self) -> None:
         """In each layer, keep this task's even share of the free weights, the largest, and hand on the rest as 0."""
-        for name, weight in self.shared_parameters.items():
-            if weight.ndim > 1 and weight.requires_grad:
+        layers = {name: weight for name, weight in self.shared_parameters.items() if weight.ndim > 1}
+        if layers and not any(weight.requires_grad for weight in layers.values()):
+            warnings.warn("the actor is frozen as PackNet prunes, so later tasks get none of its weights", stacklevel=1)
+        for name, weight in layers.items():
+            if weight.requires_grad:
                 owner = self.owners[name]
                 is_free = owner == self.task
                 ranks = weight[is_free].abs().argsort(descending=True, stable=True).argsort()

@@ -151,6 +151,16 @@ def test_a_method_of_your_own_has_flags_and_must_be_named_again(command, mistake
     assert "--frozen-from 0" in command("sequence", "ppo", "--method", f"{HERE}:Freeze", "--help").out
 
 
+def test_the_warm_up_of_init_must_end_before_the_method_needs_the_actor(command):
+    command("train", "ppo", FIRST, "--out", "one", *PPO)
+    words = ["sequence", "ppo", FIRST, SECOND, "--init", "one", "--out", "two", *PPO, *FEW, "--critic-warm-up"]
+    assert "until step 96, which is after the first task ends" in command(*words, 40, status=2).err
+    assert "after PackNet prunes" in command(*words, 16, "--method", "packnet", status=2).err
+    command(*words, 16, "--method", "packnet", "--retrain-share", 0.2, "--steps", 80)
+    owner = rl.load("two", SECOND).owners["actor.head.0.weight"]
+    assert owner.float().mean() == 0.5
+
+
 def test_without_success_it_uses_returns_and_a_first_task_has_no_transfer(command, mistake):
     short = ["--time-limit", 12, *PPO]
     command("train", "ppo", "CartPole-v1", "--out", "alone", *short)

@@ -104,6 +104,50 @@ def test_packnet_keeps_the_largest_weights_and_warns_if_it_could_not_retrain():
     assert weight.tolist() == [[0, -4, 3, 0]]
 
 
+def test_packnet_warns_if_the_actor_is_frozen_as_it_prunes():
+    agent = make("packnet", "ppo", first)
+    agent.policy.actor.requires_grad_(False)
+    with pytest.warns(UserWarning, match="later tasks get none"):
+        train_task(agent, None, 16)
+
+
+@pytest.mark.parametrize(("algo", "part"), [("discrete-sac", "encoder"), ("ddpg", "actor")])
+def test_under_packnet_a_target_never_follows_the_steps_that_are_undone(algo, part):
+    tasks = tasks_for(algo)
+    agent = make("packnet", algo, tasks[0], networks=ENCODER, lr=1e-2, tau=1.0)
+    target = agent.target_actor.network if part == "actor" else agent.target_critics.network.encoder
+    for task in tasks[:2]:
+        train_task(agent, task, 24)
+        torch.testing.assert_close(target.state_dict(), agent.policy.get_submodule(part).state_dict())
+
+
+def test_a_penalty_with_no_gradient_is_refused_unless_it_is_0_or_nothing_can_change():
+    class Constant(Method):
+        def penalty(self, batch):
+            return self.value
+
+    agent = make(Constant, "ppo", first)
+    for agent.value in sum([]), 0.0, torch.zeros(()):
+        assert "idle_penalty" not in train_task(agent, None, 16)
+    agent.value = torch.ones(())
+    with pytest.raises(UsageError, match="penalty has no gradient"):
+        train_task(agent, None, 16)
+    linear = make("clonex", "ppo", first, hidden=())
+    assert [train_task(linear, task, 16)["task"] for task in (first, second)] == [0, 1]
+
+
+@pytest.mark.parametrize("method", ["ewc", "clonex"])
+def test_a_task_that_could_not_end_goes_on_and_is_protected(method):
+    agent = make(method, "ppo", first, lr=1e-2)
+    agent.begin_task(None, 16)
+    with pytest.raises(UsageError, match="collect and update before you end it"):
+        agent.end_task()
+    agent.collect()
+    agent.update()
+    agent.end_task()
+    assert train_task(agent, second, 32)["penalty"] > 0
+
+
 def test_what_starts_again_with_a_task_and_what_is_kept():
     def after_change(algo, **changes):
         agent = make("finetune", algo, first, norm_obs=True, lr=rl.LinearSchedule(0.01, 0.001, 40), **changes)
