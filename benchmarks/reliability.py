@@ -23,7 +23,7 @@ PRESETS = {
     **{f"{algo}-cartpole": (algo, "CartPole-v1") for algo in ("ppo", "a2c", "dqn", "discrete-sac")},
     **{f"{algo}-pendulum": (algo, "Pendulum-v1") for algo in ("ppo", "sac", "ddpg", "td3")},
 }
-FIRST_SEED, EPISODES, EVALUATION_SEED = 1000, 100, 10_000
+FIRST_SEED, EPISODES, EVALUATION_SEED = 2000, 100, 10_000
 
 
 def final_return(algo: str, env_id: str, seed: int) -> float:

@@ -9,6 +9,7 @@ import json
 import operator
 import pkgutil
 from pathlib import Path
+from unittest.mock import Mock
 
 import pytest
 
@@ -92,7 +93,7 @@ def host_routes():
     from rl.envs.screen.api import make_app
     from rl.envs.screen.profile_file import load_profile
 
-    rules = make_app(load_profile("elden-ring"), "token", None, None).url_map.iter_rules()
+    rules = make_app(load_profile("elden-ring"), "token", None, Mock()).url_map.iter_rules()
     return {f"{method} {rule.rule}": {} for rule in rules for method in sorted(rule.methods - {"HEAD", "OPTIONS"})}
 
 
