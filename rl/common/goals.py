@@ -47,7 +47,10 @@ def answer(find: Find, name: str, question: Question, ways: Sequence[Callable[..
     for way in ways if method else ():
         given = "a batch" if way is as_batch else "one step"
         try:
-            values = np.asarray(way(method, question), float).ravel()
+            results = np.asarray(way(method, question))
+            if results.dtype == object and all(result is None for result in results.flat):  # a body of `pass`
+                return Answer(None)
+            values = results.astype(float).ravel()
         except NotImplementedError:  # as in GoalEnv itself
             return Answer(None)
         except Exception as error:

@@ -74,7 +74,7 @@ def _rescaled(space: Space) -> tuple[Space, Callable[[Any], Any]]:
     """The space to take actions from, and the function that turns one into an action of `space`."""
     if isinstance(space, spaces.Dict):
         named = {key: _rescaled(part) for key, part in space.items()}
-        outer = spaces.Dict({key: part for key, (part, _) in named.items()})
+        outer = spaces.Dict([(key, part) for key, (part, _) in named.items()])  # a dict would be sorted
         return outer, lambda action: {key: convert(action[key]) for key, (_, convert) in named.items()}
     if isinstance(space, spaces.Tuple):
         parts, functions = zip(*map(_rescaled, space.spaces), strict=True)

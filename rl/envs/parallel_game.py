@@ -1,6 +1,7 @@
 """PettingZoo's parallel environments, which are recognised by their shape."""
 
 import inspect
+import warnings
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple, TypeAlias
 
@@ -16,6 +17,15 @@ from rl.errors import EnvError, UsageError
 Preprocessing: TypeAlias = Callable[[gym.Env[Any, Any]], gym.Env[Any, Any]]
 Arrivals: TypeAlias = dict[int, tuple[Tree, Info]]
 """The first observation and info of each agent that enters the game, by its place in `possible_agents`."""
+
+UNEARNED_REWARD = (
+    "an agent got a reward on a step in which it did not act, which neither learning nor its return counts: "
+    "keep it in the game until it is paid, or pay it after an action"
+)
+BLACK_DEATH = (
+    "black_death_v3 makes up steps for agents that have left, which are learned from, and hides how the game ends: "
+    "leave it out, since agents may leave without it"
+)
 
 
 class GameStep(NamedTuple):
@@ -59,6 +69,8 @@ class ParallelGame(gym.Env[Any, Any]):
 
     def __init__(self, env: Any, preprocess: Preprocessing | None = None, time_limit: int | None = None) -> None:
         _require_simultaneous_moves(env)
+        if _has_wrapper(env, "black_death_par"):
+            warnings.warn(BLACK_DEATH, stacklevel=1)
         observation_space, action_space = shared_spaces(env)
         self.env, self.agents, self.time_limit = env, tuple(env.possible_agents), time_limit
         self._rl_ownership = Ownership.shared_with(env)
@@ -90,6 +102,8 @@ class ParallelGame(gym.Env[Any, Any]):
                 "truncations and infos, as five dicts by agent"
             )
         observations, rewards, terminations, truncations, infos = result
+        if len(rewards) > len(moves) and any(reward for agent, reward in rewards.items() if agent not in moves):
+            warnings.warn(UNEARNED_REWARD, stacklevel=1)
         self._age += 1
         is_cut, remaining = self._age == self.time_limit, set(self.env.agents)
         outcomes = {}
@@ -176,10 +190,11 @@ def _require_simultaneous_moves(env: Any) -> None:
         is_simultaneous = getattr(env, "metadata", {}).get("is_parallelizable")
         cure = "use its parallel_env(), or pettingzoo.utils.aec_to_parallel(env)" if is_simultaneous else self_play
         raise UsageError(f"{env} has PettingZoo's turn-based (AEC) interface: {cure}")
-    layer = env
-    while layer is not None:
-        require(
-            type(layer).__name__ != "turn_based_aec_to_parallel_wrapper",
-            f"{env} ignores the actions of all but one agent, which would be learned from all the same: {self_play}",
-        )
-        layer = vars(layer).get("env")
+    require(
+        not _has_wrapper(env, "turn_based_aec_to_parallel_wrapper"),
+        f"{env} ignores the actions of all but one agent, which would be learned from all the same: {self_play}",
+    )
+
+
+def _has_wrapper(env: Any, name: str) -> bool:
+    return hasattr(env, "__dict__") and (type(env).__name__ == name or _has_wrapper(vars(env).get("env"), name))

@@ -205,11 +205,18 @@ def _require_fit(policy: Policy, env: VecEnv) -> None:
         fits = all(leaves(tree_map(lambda mine, theirs: mine.shape == theirs.shape, own, given)))
     except (AttributeError, KeyError, TypeError, ValueError):
         fits = False
-    if not fits or policy.action_space != env.single_action_space:
+    if not fits or not _actions_fit(policy.action_space, env.single_action_space):
         raise UsageError(
             f"the policy has the spaces {policy.observation_space} and {policy.action_space}, but the environment has "
             f"{env.single_observation_space} and {env.single_action_space}: use the same preprocessing as in training"
         )
+
+
+def _actions_fit(own: Space, given: Space) -> bool:
+    """Release 1's `rescale_actions` kept a Box of integers, whose -1, 0 and 1 still fit its floats."""
+    if isinstance(own, spaces.Box) and own.dtype.kind == "i" and given == spaces.Box(-1, 1, own.shape):
+        own = spaces.Box(own.low.astype(np.float32), own.high.astype(np.float32))
+    return own == given
 
 
 def _write(result: dict[str, Any], path: Path) -> None:

@@ -235,3 +235,8 @@ def test_a_point_maze_that_ends_at_its_goal():
     with warnings.catch_warnings(action="error"):
         batch = agent.data.sample(200)
     assert batch["terminated"].equal(batch["reward"]) and 0 < batch["reward"].mean() < 1
+
+
+def test_a_method_that_returns_nothing_counts_as_unwritten():
+    with pytest.warns(UserWarning, match="give the environment compute_terminated"):
+        assert sampled(road(compute_terminated=lambda *_: None)) == {(*row[:4], row[1] == 4) for row in ONE_STEP}

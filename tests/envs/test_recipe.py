@@ -6,6 +6,7 @@ import pytest
 import torch
 from gymnasium import spaces
 
+from rl.algos.ppo import PPO
 from rl.data import ReplayBuffer, ReplayBufferDataManager, RolloutDataManager
 from rl.envs import EnvRecipe
 from rl.envs.pictures import Pictures
@@ -202,3 +203,19 @@ def test_names():
 def test_bad_recipes(settings, message):
     with pytest.raises(UsageError, match=message):
         EnvRecipe(**settings)()
+
+
+def test_rescaling_keeps_the_order_of_a_dict():
+    space = spaces.Dict(move=spaces.Discrete(2), force=spaces.Box(0, 5), aim=spaces.Discrete(3))
+    env = EnvRecipe(f"{__name__}:taking", args={"space": space}, rescale_actions=True)()
+    assert list(env.action_space) == ["move", "force", "aim"]
+
+
+def test_a_policy_with_release_1s_rescaled_integers_is_evaluated():
+    policy = PPO(counter(action_space=spaces.Box(-1, 1, (1,), np.int64)), seed=0).policy
+    recipe = EnvRecipe(f"{__name__}:paying", args={"space": spaces.Box(0, 10, (1,), np.int64)}, rescale_actions=True)
+    assert rl_evaluate(recipe, policy, 1)["mean_reward"] == 5
+
+
+def paying(space):
+    return counter(action_space=space, step=lambda self, action: (self.observe(), action.item(), True, False, {}))
