@@ -16,13 +16,14 @@ from rl.envs.screen.keyboard import Keyboard
 
 KEYS = {LEFT: "a", RIGHT: "d", STRIKE: "space"}
 GAME = {"left": 0, "top": 0, "width": 256, "height": 256}
-REACTION_SECONDS = 0.05
+REACTION_SECONDS = 0.02
 
 
 def main() -> None:
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     keyboard, held = Keyboard(), "space"
     with mss.MSS() as desktop:
+        print("Playing", flush=True)
         try:
             while True:
                 picture = np.asarray(desktop.grab(GAME))[::4, ::4, 2::-1]  # 64x64 RGB

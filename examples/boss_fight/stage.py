@@ -43,9 +43,13 @@ def running_host(profile: Path, port: int = 0) -> Iterator[tuple[subprocess.Pope
         yield host, line.split()[-1]
 
 
-def keyboard_player() -> contextlib.AbstractContextManager[subprocess.Popen[str]]:
+@contextlib.contextmanager
+def keyboard_player() -> Iterator[None]:
     """A script that plays with real keys, for `rl play` to record."""
-    return _running([sys.executable, "-m", "examples.boss_fight.keyboard_player"])
+    with _running([sys.executable, "-m", "examples.boss_fight.keyboard_player"], stdout=subprocess.PIPE) as player:
+        if not player.stdout.readline():  # or the first fight would teach standing still
+            raise RuntimeError("the keyboard player did not start")
+        yield
 
 
 @contextlib.contextmanager

@@ -16,7 +16,6 @@ from rl.algos.warm_start import begin_warm_start
 from rl.common.settings import LinearSchedule, Natural, checked
 from rl.common.tree import Tree, take, to_tensors
 from rl.common.validation import require
-from rl.data.replay import ReplayBufferDataManager
 from rl.eval.evaluate import playing
 from rl.files.text import PathLike
 from rl.nn.actor_critic import ActorCritic
@@ -39,7 +38,7 @@ def init_from(agent: AnyAgent, run: PathLike | Policy, *, critic_warm_up: int = 
     """Give a new `agent` the policy of `run`, with its normaliser. Returns a sentence on what was taken.
 
     `run` is a run's folder, a checkpoint or a policy. The actor stays as it is for the first `critic_warm_up` steps
-    of learning, and its updates grow to their full size over as many again.
+    of learning, and is eased in over as many again.
     """
     require(isinstance(agent, Agent), f"init_from takes the agent and then the run, not {type(agent).__name__}")
     require(agent.steps == 0, "this agent has already trained: give init_from a new one")
@@ -153,9 +152,6 @@ def _prepare_to_learn(agent: AnyAgent) -> list[str]:
     for part in vars(agent).values():
         if isinstance(part, Target):
             part.update(1.0)
-    if isinstance(agent.data, ReplayBufferDataManager):
-        agent.data.skip_random_steps()
-        remarks.append("it plays the warm-up in place of random actions")
     log_temperature = vars(agent).get("log_temperature")
     is_learned = vars(agent.config).get("learn_temperature")
     if is_learned and log_temperature is not None and log_temperature > math.log(MOST_TEMPERATURE):

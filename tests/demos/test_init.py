@@ -100,13 +100,23 @@ def test_the_actors_first_update_is_a_quarter_of_a_full_one():
     assert moves[1].abs().max() > 1e-4
 
 
-def test_the_policy_plays_a_replay_algorithms_warm_up_and_the_target_starts_as_its_copy():
+def test_a_replay_algorithms_actor_is_held_near_the_first_policy_and_then_let_go():
+    source = trained("td3", env := env_for("td3")).policy
+    agent = make_agent("ddpg", env, lr=3e-4, gradient_steps=4, **NETWORKS)
+    init_from(agent, source, critic_warm_up=20)
+    agent.actor_optimizer.param_groups[0]["lr"], distances = 0.03, []
+    learn(agent, 32)
+    obs, first = agent._warm_start_state["probe"]
+    for steps in 40, 70:
+        learn(agent, steps)
+        distances.append((agent.policy.actions.from_env(agent.policy(obs).action) - first).square().mean().sqrt())
+    assert 0.01 < distances[0] < 0.1 and distances[1] > 0.2, distances
+
+
+def test_a_target_network_starts_as_a_copy_of_what_was_taken():
     env = env_for("dqn")
     teacher = trained("dqn", env)
-    init_from(agent := make_agent("dqn", env, epsilon=0.0, **NETWORKS), teacher.policy)
-    agent.collect()
-    batch = agent.data.sample(50)
-    assert torch.equal(batch["action"], teacher.policy(batch["obs"]).action)
+    init_from(agent := make_agent("dqn", env, **NETWORKS), teacher.policy)
     assert all(map(torch.allclose, agent.target.network.parameters(), teacher.policy.parameters()))
 
 
