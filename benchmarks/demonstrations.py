@@ -78,7 +78,7 @@ def init(work, args):
     unprotected = "--critic-warm-up 0 --lr 5e-3 --target-kl none"
     results = {}
     for name, algo, flags in ("ppo", "ppo", ""), ("ppo, unprotected", "ppo", unprotected), ("sac", "sac", ""):
-        flags += " --steps 14000 --no-progress --threads 1 --eval-period 1000 --eval-episodes 8"
+        flags += " --steps 12000 --no-progress --threads 1 --eval-period 1000 --eval-episodes 8"
         results[name] = []
         for seed, clone in zip(SEEDS, clones, strict=True):
             out = work / f"init-{name}-s{seed}"
