@@ -66,7 +66,7 @@ class Start:
     @property
     def _has_images(self) -> bool:
         with contextlib.suppress(UsageError):  # a space that we can't take is refused later
-            space = self._dataset and self._dataset.observation_space
+            space = self._dataset.observation_space if self._dataset else None
             return space is not None and has_image(space)
         return False
 
