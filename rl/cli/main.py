@@ -2,6 +2,7 @@
 
 import argparse
 import atexit
+import functools
 import os
 import re
 import sys
@@ -41,7 +42,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         sys.path.append(os.getcwd())  # for module:factory; last, so that no file here hides an installed one
     stop_with_parent()
     with warnings.catch_warnings():
-        warnings.showwarning = _show_warning
+        warnings.showwarning = functools.partial(_show_warning, set())
         try:
             args, rest = make_parser().parse_known_args(argv)
             if rest and args.run not in (training.train, sequences.sequence):
@@ -79,8 +80,11 @@ def _fail(error: Exception, status: int) -> int:
     return status
 
 
-def _show_warning(message: Warning | str, *_: Any, **__: Any) -> None:
-    tqdm.write(f"rl: warning: {_one_line(message)}", file=sys.stderr)
+def _show_warning(shown: set[str], message: Warning | str, *_: Any, **__: Any) -> None:
+    """Each only once. Python forgets what it has shown whenever a library changes a filter."""
+    if (line := _one_line(message)) not in shown:
+        shown.add(line)
+        tqdm.write(f"rl: warning: {line}", file=sys.stderr)
 
 
 def _one_line(message: object) -> str:

@@ -64,7 +64,7 @@ def choice_counts(space: Space) -> Array:
     if isinstance(space, spaces.Dict | spaces.Tuple):
         return np.concatenate([choice_counts(leaf) for leaf in leaves(space_tree(space))])
     if isinstance(space, spaces.Discrete):
-        return np.array([space.n], np.int64)
+        return np.full(1, space.n, np.int64)
     if isinstance(space, spaces.MultiDiscrete):
         return space.nvec.astype(np.int64).ravel()
     return np.full(0 if isinstance(space, spaces.Box) else int(np.prod(space.shape or ())), 2)

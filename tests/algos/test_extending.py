@@ -105,7 +105,7 @@ def changed_copy(tmp_path, monkeypatch):
 
 
 def test_a_policy_of_your_own_is_not_loaded_as_the_built_in_one(changed_copy, tmp_path):
-    copy = changed_copy(dqn, "GreedyPolicy(architecture, config.dueling)", "GreedyPolicy(architecture, False)")
+    copy = changed_copy(dqn, "GreedyPolicy(architecture, config.dueling", "GreedyPolicy(architecture, False")
     agent = copy.DQN("CartPole-v1", seed=0)
     rl.save(agent, tmp_path / "saved")
     with pytest.raises(UsageError, match="algo="):
@@ -198,6 +198,6 @@ def test_an_agent_closes_the_environments_that_it_made_and_no_others():
 def test_a_policy_refuses_a_mask_that_it_cannot_obey():
     policy = make_agent("ppo", env_for("ppo", action_space=spaces.MultiDiscrete([3, 2]))).policy
     assert policy.predict(VECTOR.sample(), action_mask=[0, 0, 1, 1, 0])[0].tolist() == [2, 0]
-    for mask, message in ([1, 1, 1, 0, 0], "no legal action"), ([1], "needs 5 values"):
+    for mask, message in ([1, 1, 1, 0, 0], "no legal action"), ([1], "needs 5"):
         with pytest.raises(UsageError, match=message):
             policy.predict(VECTOR.sample(), action_mask=mask)

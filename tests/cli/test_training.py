@@ -11,6 +11,7 @@ import gymnasium as gym
 import pytest
 
 import rl
+from rl.algos.dqn import DQN
 from rl.errors import UsageError
 from rl.run import launch
 from rl.run.algorithms import ALGORITHMS
@@ -41,12 +42,12 @@ def printed_command(line):
 
 
 def test_the_preset_trains_into_a_new_folder_and_the_result_goes_to_stdout(command):
-    result = command(*CARTPOLE, "--steps", "2.56e2")
+    result = command(*CARTPOLE, "--steps", "1.024e3")
     (folder,) = Path("runs").iterdir()
-    assert re.fullmatch(rf"{folder}: 256 steps; mean return [\d.]+ \+/- [\d.]+ over 20 episodes, .*\n", result.out)
-    assert "256/256" in result.err
+    assert re.fullmatch(rf"{folder}: 1,024 steps; mean return [\d.]+ \+/- [\d.]+ over 20 episodes, .*\n", result.out)
+    assert "1024/1024" in result.err
     assert rl.load(folder).config == rl.preset("ppo", "CartPole-v1")
-    assert "already taken 256 steps" in command("resume", folder).err
+    assert "already taken 1,024 steps" in command("resume", folder).err
 
 
 def test_sac_takes_discrete_actions_too(command):
@@ -231,8 +232,13 @@ def test_the_installed_command_reports_a_mistake_without_a_traceback():
     assert (done.returncode, done.stdout, done.stderr.count("\n")) == (2, "", 1)
 
 
+class Maskless(DQN):
+    def explore(self, features):
+        return super().explore(features)
+
+
 def test_a_run_that_fails_before_its_first_step_leaves_its_folder_free(command):
-    words = "train", "dqn", "Taxi", "--steps", 4, "--learning-starts", 2, "--hidden", 4, "--out", "run"
+    words = "train", f"{__name__}:Maskless", "Taxi", "--steps", 4, "--learning-starts", 2, "--hidden", 4, "--out", "run"
     assert "masks" in command(*words, status=2).err
     assert "4 steps" in command(*words, "--no-use-action-masks", "--time-limit", 3).out
 

@@ -11,6 +11,7 @@ from pathlib import Path
 
 import cv2
 import numpy as np
+import PIL.Image
 import pytesseract
 
 from rl.common.validation import require
@@ -105,7 +106,8 @@ def _read_pages(pages: list[Image], language: str) -> list[str]:
         return [" ".join(pytesseract.image_to_string(pages[0], language, "--psm 6", timeout=_OCR_TIMEOUT).split())]
     with tempfile.TemporaryDirectory() as folder:
         path = Path(folder, "pages.tiff")
-        path.write_bytes(cv2.imencodemulti(".tiff", pages)[1].tobytes())
+        first, *others = map(PIL.Image.fromarray, pages)
+        first.save(path, save_all=True, append_images=others)
         found = pytesseract.image_to_data(str(path), language, "--psm 6", timeout=_OCR_TIMEOUT)
     words: list[list[str]] = [[] for _ in pages]
     for row in found.splitlines()[1:]:
