@@ -1,6 +1,5 @@
 """Collects and samples transitions for off-policy algorithms."""
 
-import sys
 from collections.abc import Iterator
 from typing import Any, Literal, Self, TypeAlias, get_args
 
@@ -136,10 +135,6 @@ class ReplayBufferDataManager(DataManager):
     @property
     def is_warming_up(self) -> bool:
         return bool(self.warm_up_left)
-
-    def skip_random_steps(self) -> None:
-        """Let the policy itself play the warm-up."""
-        self._random_since = -sys.maxsize
 
     def step_until_update(self) -> int:
         """Take `update_period` steps, and at first go on until `learning_starts`. Returns the transitions taken."""
