@@ -48,7 +48,7 @@ class OfflineAgent(Agent[ConfigT, ActorPolicy]):
 
     action_spaces = ARRAY_SPACES
     learns_from_demos = True
-    unsaved_attributes: ClassVar[tuple[str, ...]] = ("_training_rows", "_held_out_rows")
+    unsaved_attributes: ClassVar[tuple[str, ...]] = ("_training_rows", "_held_out_rows", "_config_of_split")
     default_steps: ClassVar[tuple[int, int]]
     """How many steps `rl train` takes: without images, and with them."""
 
@@ -58,7 +58,7 @@ class OfflineAgent(Agent[ConfigT, ActorPolicy]):
 
     def make_data(self, seed: int) -> OfflineDataManager:
         only_with(self.config, False, "an algorithm that plays", "episodes_per_update")
-        self._training_rows, self._held_out_rows = self._split(self.chosen_episodes(self.demos.returns()))
+        self._split()
         self.policy.was_masked.fill_(self.demos.masks is not None and not self.policy.observes_mask)
         return OfflineDataManager(self.env, self.device, seed)
 
@@ -83,6 +83,8 @@ class OfflineAgent(Agent[ConfigT, ActorPolicy]):
 
     def batches(self) -> Iterator[Batch]:
         """The batches of one update, with raw observations, and actions in the environment's units."""
+        if self.config is not self._config_of_split:
+            self._split()
         for _ in range(self.config.gradient_steps):
             yield to_tensors(self.rows_as_batch(self._draw(self._training_rows)), self.device)
             self.data.steps += 1
@@ -98,12 +100,13 @@ class OfflineAgent(Agent[ConfigT, ActorPolicy]):
     def _draw(self, rows: Array) -> Array:
         return rows[self.demos.rng.integers(len(rows), size=self.config.batch_size)]
 
-    def _split(self, episodes: Array) -> tuple[Array, Array]:
+    def _split(self) -> None:
         """Neighbouring steps are alike, so whole episodes are held out, unless there are too few for that."""
+        episodes, self._config_of_split = self.chosen_episodes(self.demos.returns()), self.config
         owners, share = self.demos.episode_of_row, self.config.held_out_share
         rows, rng = np.flatnonzero(np.isin(owners, episodes)), np.random.default_rng([self.seed, 3])
         if count := math.floor(share * len(episodes)):
             is_held_out = np.isin(owners[rows], rng.permutation(episodes)[:count])
         else:
             is_held_out = rng.permutation(len(rows)) < math.floor(share * len(rows))
-        return rows[~is_held_out], rows[is_held_out]
+        self._training_rows, self._held_out_rows = rows[~is_held_out], rows[is_held_out]

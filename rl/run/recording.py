@@ -16,7 +16,7 @@ from rl.common.validation import require
 from rl.data.collector import Collector, Step
 from rl.data.demos.checks import require_made_for
 from rl.data.demos.minari_format import LONGEST_EPISODE, DatasetWriter, holds_a_dataset, open_dataset
-from rl.data.demos.source import preprocessing_of
+from rl.data.demos.source import action_names_of, preprocessing_of
 from rl.data.episodes import Episode
 from rl.envs.ensure import EnvLike, ensure_vec_env
 from rl.envs.local import LocalVecEnv
@@ -69,6 +69,7 @@ def open_recorder(folder: Path, env: VecEnv) -> Iterator["Recorder"]:
         notes = {
             "env_id": env.source.id if isinstance(env.source, EnvRecipe) else None,
             "preprocessing": preprocessing_of(env.source),
+            "action_names": action_names_of(env),
         }
         spec = env.envs[0].spec if isinstance(env, LocalVecEnv) else None
         yield Recorder(env, DatasetWriter(folder, env.single_observation_space, env.single_action_space, spec, notes))
@@ -84,15 +85,18 @@ class Recorder:
         self, actor: Callable[..., Any], episodes: int | None, seed: int, deterministic: bool = True
     ) -> Iterator[Episode]:
         """Yields each episode once it is stored. With None, goes on until something raises."""
-        left = checked("episodes", episodes, Count | None) or math.inf
+        episodes = checked("episodes", episodes, Count | None)
         require_sizes({"episodes": episodes})
+        # Each environment has its quota, or short episodes would crowd out long ones.
+        copies = self._env.copies
+        left = [len(range(copy, episodes, copies)) if episodes else math.inf for copy in range(copies)]
         # Neither an evaluation with this seed nor a second call may start from the same states.
         entropy = [checked("seed", seed, Natural), self.dataset.episodes, 4]
         own_seed = int(np.random.default_rng(entropy).integers(2**31))
         starts: dict[int, tuple[Tree, Array | None]] = {}
         transitions: defaultdict[int, list[_Transition]] = defaultdict(list)
         with playing(self._env, actor, "cpu", own_seed, deterministic) as collector:
-            while left:
+            while any(left):
                 collector.episodes = []
                 step = collector.step(collector.all_lanes)
                 for lane, transition in _transitions_of(step, collector):
@@ -103,11 +107,11 @@ class Recorder:
                     if not (is_cut or lane in step.terminated or lane in step.truncated):
                         continue
                     played, info = transitions.pop(lane), step.infos[lane]
-                    if (
-                        left and info.get("outcome") != "interrupted"
-                    ):  # a live game failed, so its last step is not real
+                    copy = lane * copies // self._env.num_envs
+                    is_real = info.get("outcome") != "interrupted"  # or else a live game has failed
+                    if left[copy] and is_real:
                         self._store(*starts[lane], played, lane in step.terminated, is_cut or lane in step.truncated)
-                        left -= 1
+                        left[copy] -= 1
                         yield Episode(math.fsum(each.reward for each in played), len(played), info, lane)
 
     def _store(

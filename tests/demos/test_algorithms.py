@@ -1,6 +1,7 @@
 """BC and IQL, and demonstrations in the online algorithms."""
 
 import copy
+import dataclasses
 
 import numpy as np
 import pytest
@@ -52,8 +53,8 @@ def test_iql_and_the_best_share_find_the_good_play_in_a_mix_that_misleads_clonin
     rng = np.random.default_rng(0)
     is_discrete = isinstance(env, LateReward)
     demos = play(env, lambda _: int(rng.random() < 0.3) if is_discrete else rng.uniform(0, 4, 1), 200)
-    scores = {}
-    for name, algo, changes in ("all", "bc", {}), ("best", "bc", {"best_share": 0.2}), ("iql", "iql", {"tau": 0.2}):
+    scores, sharp = {}, {"tau": 0.2, "beta": 3}  # in Echo, exact weights give 0.98, and 0.798 with a beta of 1
+    for name, algo, changes in ("all", "bc", {}), ("best", "bc", {"best_share": 0.2}), ("iql", "iql", sharp):
         learn(agent := offline_agent(algo, env, demos, **changes), 200)
         scores[name] = toys.score(env, agent, 10)
     assert scores["all"] < 0.55 and min(scores["best"], scores["iql"]) > 0.8, scores
@@ -140,3 +141,9 @@ def test_what_would_ignore_demos_or_needs_them_is_refused():
     ]:
         with pytest.raises(UsageError, match=cause):
             make()
+
+
+def test_a_change_of_the_best_share_in_mid_run_takes_effect():
+    agent = offline_agent("bc", Counter, at_random(Counter(), 2), held_out_share=0)
+    agent.config = dataclasses.replace(agent.config, best_share=0.5)
+    assert {*next(agent.batches())["action"].ravel().tolist()} == {*agent.demos.actions[3:].ravel().tolist()}

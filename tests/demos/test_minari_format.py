@@ -155,3 +155,30 @@ def test_an_episode_too_long_for_one_table_is_cut_as_a_time_out(monkeypatch):
     collect_demos(Counter, idle, "demos", 2)
     batch = read("demos").transitions(np.arange(3), 1, 1.0)
     assert batch["next_obs"].ravel().tolist() == [1, 2, 3] and batch["discount"].tolist() == [1, 1, 0]
+
+
+def test_a_selection_from_a_minari_dataset_is_checked_as_its_folder_is(minari):
+    collect_demos(EnvRecipe("Pendulum-v1", rescale_actions=True, time_limit=2), idle, "demos", 3)
+    selection = minari.MinariDataset("demos/data").filter_episodes(lambda episode: episode.id != 1)
+    with pytest.raises(UsageError, match="recorded with rescale_actions=True"):
+        read(selection, "Pendulum-v1")
+    env = EnvRecipe("Pendulum-v1", rescale_actions=True)
+    assert read(selection, env).rewards.tolist() == read("demos", env).rewards[[0, 1, 4, 5]].tolist()
+
+
+def test_short_episodes_do_not_crowd_out_long_ones():
+    env = gym.vector.SyncVectorEnv([lambda steps=steps: gym.wrappers.TimeLimit(Counter(), steps) for steps in (1, 3)])
+    collect_demos(env, lambda obs: np.zeros((2, 1), np.float32), "demos", 5)
+    assert sorted(np.diff(read("demos").ends, prepend=0)) == [1, 1, 1, 3, 3]
+
+
+def test_named_actions_that_have_changed_places_are_refused():
+    def game(*names):
+        env = Noise(VECTOR, spaces.Discrete(3))
+        env.metadata = {"action_names": names}
+        return env
+
+    collect_demos(game("wait", "left", "right"), lambda obs: np.ones(1, int), "demos", 1)
+    assert len(read("demos", game("rest", "left", "right"))) == 7
+    with pytest.raises(UsageError, match="recorded with the actions wait, left, right"):
+        read("demos", game("wait", "right", "left"))

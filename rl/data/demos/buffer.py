@@ -1,7 +1,6 @@
 """Demonstrations in memory, laid out for sampling. They never change, and each frame of a stack is stored once."""
 
 import hashlib
-import os
 from typing import Any
 
 import numpy as np
@@ -11,8 +10,8 @@ from rl.common.spaces import nbytes, space_tree, zeros
 from rl.common.tree import Array, Batch, Tree, leaves, put, take, tree_map, zeros_like_rows
 from rl.common.validation import require
 from rl.data.demos.checks import CheckedEpisode, checked_episode, require_made_for
-from rl.data.demos.minari_format import open_dataset
-from rl.data.demos.source import DemosLike, DemoSource, from_arrays
+from rl.data.demos.minari_format import open_demos
+from rl.data.demos.source import DemosLike, DemoSource
 from rl.envs.vector import VecEnv
 from rl.errors import UsageError
 
@@ -26,7 +25,7 @@ class DemoBuffer:
     """
 
     def __init__(self, demos: DemosLike, env: VecEnv, seed: Any) -> None:
-        source = open_dataset(demos) if isinstance(demos, str | os.PathLike) else from_arrays(demos)
+        source = open_demos(demos)
         require(source.episodes, f"{source.name} has no episodes: record some with rl collect or rl play")
         require_made_for(source, env)
         self.location, self.rng = source.location, np.random.default_rng(seed)

@@ -10,7 +10,7 @@ from gymnasium import spaces
 from rl.common.spaces import ARRAY_SPACES, Space, action_bounds, choice_counts, space_tree
 from rl.common.tree import Array, Tree, leaves, to_numpy, tree_map
 from rl.common.validation import require
-from rl.data.demos.source import DemoSource, preprocessing_of
+from rl.data.demos.source import DemoSource, action_names_of, preprocessing_of
 from rl.envs.recipe import EnvRecipe
 from rl.envs.vector import VecEnv
 from rl.errors import UsageError
@@ -49,6 +49,12 @@ def require_made_for(source: DemoSource, env: VecEnv) -> None:
             f"{source.name} has the {kind} space {theirs}, and this environment has {ours}: use the environment "
             f"and the preprocessing that it was recorded with{f' ({source.env_id})' if source.env_id else ''}",
         )
+    names = action_names_of(env)
+    require(
+        all(names.index(name) == number for number, name in enumerate(source.action_names) if name in names),
+        f"{source.name} was recorded with the actions {', '.join(source.action_names)}, and this environment has "
+        f"{', '.join(names)}: put them back in that order",
+    )
     if source.env_id and isinstance(env.source, EnvRecipe) and ":" not in env.source.id:
         recorded_id = str(source.env_id).rpartition(":")[2]
         if env.source.id not in (recorded_id, recorded_id.rpartition("-v")[0]):

@@ -4,11 +4,13 @@
 """
 
 import contextlib
+import dataclasses
 import functools
 import json
 import os
 import re
 import shutil
+import sys
 import warnings
 from collections.abc import Iterator, Mapping
 from pathlib import Path
@@ -19,7 +21,7 @@ from gymnasium.envs.registration import EnvSpec
 from rl import __version__
 from rl.common.spaces import Space
 from rl.common.validation import import_extra, require
-from rl.data.demos.source import DemoSource
+from rl.data.demos.source import DemosLike, DemoSource, as_dict, from_arrays
 from rl.errors import UsageError
 from rl.files.atomic import retry_while_held, sync, write_json
 from rl.files.text import PathLike, read_text
@@ -29,6 +31,22 @@ DATA, METADATA, OUR_NOTES = "data", "metadata.json", "plain_rl"
 WRITTEN_FORMAT = "arrow"
 LONGEST_EPISODE = 32_000  # Arrow splits a table of over 32,768 rows, and Minari then reads only its first part
 MINARI_ID = re.compile(r"([-\w]+/)*[-\w]+-v\d+")
+
+
+def open_demos(demos: DemosLike) -> DemoSource:
+    if isinstance(demos, str | os.PathLike):
+        return open_dataset(demos)
+    minari: Any = sys.modules.get("minari")  # whoever holds one of its datasets has imported it
+    if minari is None or not isinstance(demos, minari.MinariDataset):
+        return from_arrays(demos)
+    # It may be a selection of the folder's episodes, so the folder can't stand in for it at a resume.
+    return dataclasses.replace(
+        open_dataset(demos.storage.data_path),
+        location=None,
+        episodes=demos.total_episodes,
+        steps=demos.total_steps,
+        read=lambda *_: map(as_dict, demos),
+    )
 
 
 def open_dataset(name: PathLike) -> DemoSource:
@@ -47,6 +65,7 @@ def open_dataset(name: PathLike) -> DemoSource:
             raise ValueError("a count is negative")
         notes = metadata.get(OUR_NOTES, {})
         preprocessing = notes.get("preprocessing") and dict(notes["preprocessing"])
+        action_names = tuple(map(str, notes.get("action_names", ())))
         env_id = notes.get("env_id") or json.loads(metadata.get("env_spec") or "{}").get("id")
         storage = functools.partial(
             _storage_class(metadata["data_format"]), data, jpeg_encoding=bool(metadata.get("jpeg_encoding", True))
@@ -67,6 +86,7 @@ def open_dataset(name: PathLike) -> DemoSource:
         read=read,
         preprocessing=preprocessing,
         env_id=env_id,
+        action_names=action_names,
         **spaces,
     )
 
@@ -91,10 +111,8 @@ class DatasetWriter:
     ) -> None:
         self._minari = import_extra("minari", "demos")
         _storage_class(WRITTEN_FORMAT)
-        self._data_folder, self._partial = (
-            folder.absolute() / DATA,
-            folder.absolute() / ".partial",
-        )  # Minari needs it absolute
+        self._data_folder = folder.absolute() / DATA
+        self._partial = folder.absolute() / ".partial"  # Minari needs it absolute
         self._spaces = observation_space, action_space
         if holds_a_dataset(folder):
             self._metadata = json.loads(read_text(self._data_folder / METADATA))

@@ -8,6 +8,7 @@ from typing import Any, TypeAlias
 from rl.common.spaces import Space
 from rl.common.validation import require
 from rl.envs.recipe import EnvRecipe
+from rl.envs.vector import VecEnv
 from rl.errors import UsageError
 
 DemosLike: TypeAlias = str | os.PathLike[str] | Iterable[Any]
@@ -20,7 +21,7 @@ PREPROCESSING = "rescale_actions", "clip_rewards", "resize", "grayscale", "frame
 
 @dataclass(frozen=True, kw_only=True)
 class DemoSource:
-    """The spaces, `preprocessing` and `env_id` are None where the data doesn't state them."""
+    """The spaces, `preprocessing`, `env_id` and `action_names` are None or empty where the data has none."""
 
     location: str | None
     """The folder or id that opens it again."""
@@ -32,6 +33,7 @@ class DemoSource:
     action_space: Space | None = None
     preprocessing: Mapping[str, Any] | None = None
     env_id: str | None = None
+    action_names: tuple[str, ...] = ()
 
     @property
     def name(self) -> str:
@@ -46,12 +48,17 @@ def preprocessing_of(env_source: Any) -> dict[str, Any] | None:
     return {name: values[name] for name in PREPROCESSING}
 
 
+def action_names_of(env: VecEnv) -> tuple[str, ...]:
+    """A screen game's, in the order of their numbers."""
+    return tuple(map(str, env.metadata.get("action_names", ())))
+
+
 def from_arrays(episodes: Iterable[Any]) -> DemoSource:
     require(
         isinstance(episodes, Iterable) and not isinstance(episodes, Mapping),
         f"demos must be a folder, a Minari id or a list of episodes, not a {type(episodes).__name__}",
     )
-    listed, steps = [_as_dict(episode) for episode in episodes], 0
+    listed, steps = [as_dict(episode) for episode in episodes], 0
     for index, episode in enumerate(listed):
         try:
             steps += len(episode["rewards"])
@@ -62,7 +69,7 @@ def from_arrays(episodes: Iterable[Any]) -> DemoSource:
     return DemoSource(location=None, episodes=len(listed), steps=steps, read=lambda *_: iter(listed))
 
 
-def _as_dict(episode: Any) -> Mapping[str, Any]:
+def as_dict(episode: Any) -> Mapping[str, Any]:
     if isinstance(episode, Mapping):
         return episode
     return {name: getattr(episode, name) for name in FIELDS if hasattr(episode, name)}

@@ -53,7 +53,7 @@ class ScreenEnv(gym.Env[Image, int]):
         self.observation_space = gym.spaces.Box(0, 255, (height, width, 3), np.uint8)
         self.action_names = tuple(self._profile.actions)
         self.action_space = gym.spaces.Discrete(len(self.action_names))  # type: ignore[assignment]
-        self.metadata = {**self.metadata, "render_fps": self._profile.rate}
+        self.metadata = {**self.metadata, "render_fps": self._profile.rate, "action_names": self.action_names}
         self.render_mode = render_mode
         self._clock = Clock(self._profile.rate)
         self._client = HostClient(host, self._profile)
