@@ -59,7 +59,6 @@ RECURRENT = {
 GRU = {"memory": "gru", "memory_size": 32, "sequence_length": 8}
 
 TASKS = {
-    "ppo-cartpole": Task("ppo", "CartPole-v1", seeds=5),
     "ppo-pendulum": Task("ppo", "Pendulum-v1", seeds=5),
     "ddpg-pendulum": Task("ddpg", "Pendulum-v1", seeds=5),
     "sac-pendulum": Task("sac", "Pendulum-v1", seeds=5),

@@ -11,10 +11,15 @@ IMAGES = Path("docs/images")
 
 # File name: panels of (title, monitor column, {label: task}).
 FIGURES = {
-    "core": [
-        ("CartPole-v1", None, {"PPO": "ppo-cartpole"}),
-        ("Pendulum-v1", None, {"PPO": "ppo-pendulum"}),
-        ("Pendulum-v1", None, {"SAC": "sac-pendulum", "DDPG": "ddpg-pendulum"}),
+    "auto": [
+        ("LunarLander-v3", None, {"DQN": "auto-lunarlander"}),
+        ("MountainCar-v0", None, {"DQN": "auto-mountaincar"}),
+        ("Acrobot-v1", None, {"DQN": "auto-acrobot"}),
+        ("Taxi", None, {"DQN": "auto-taxi"}),
+        ("LunarLanderContinuous-v3", None, {"TQC": "auto-lunarlander-continuous"}),
+        ("MountainCarContinuous-v0", None, {"CrossQ": "auto-mountaincar-continuous"}),
+        ("BipedalWalker-v3", None, {"TQC": "auto-bipedalwalker"}),
+        ("Hopper-v5", None, {"CrossQ": "auto-hopper"}),
     ],
     "siblings": [
         ("CartPole-v1", None, {"DQN": "dqn-cartpole", "A2C": "a2c-cartpole", "discrete SAC": "discrete-sac-cartpole"}),
@@ -52,14 +57,14 @@ def report(tasks, runs: Path, results_file: Path) -> None:
     results_file.write_text(json.dumps(json.loads(results_file.read_text()) | results, indent=1) + "\n")
     print("| Run | Steps | Figure | Mean | Each seed |\n|---|---|---|---|---|")
     for name, seeds in results.items():
-        for key in (key for key in ("eval_return", "train_return", "success", "kills") if key in seeds[0]):
+        for key in (key for key in ("eval_return", "train_return", "success", "kills", "cpu_seconds") if key in seeds[0]):
             values = [seed[key] for seed in seeds]
             each = ", ".join(f"{value:.4g}" for value in values)
             print(f"| {name} | {seeds[0]['steps']:,} | {key} | {sum(values) / len(values):.4g} | {each} |")
     for name, panels in FIGURES.items():
         if any(task not in finished for _, _, curves in panels for task in curves.values()):
             continue
-        rows, columns = (2, 2) if len(panels) == 4 else (1, len(panels))
+        rows, columns = (2, len(panels) // 2) if len(panels) >= 4 else (1, len(panels))
         figure = Figure(figsize=(max(4.4 * columns, 6), 3.2 * rows), layout="constrained")
         for axes, (title, metric, curves) in zip(
             figure.subplots(rows, columns, squeeze=False).flat, panels, strict=True
