@@ -57,7 +57,9 @@ def report(tasks, runs: Path, results_file: Path) -> None:
     results_file.write_text(json.dumps(json.loads(results_file.read_text()) | results, indent=1) + "\n")
     print("| Run | Steps | Figure | Mean | Each seed |\n|---|---|---|---|---|")
     for name, seeds in results.items():
-        for key in (key for key in ("eval_return", "train_return", "success", "kills", "cpu_seconds") if key in seeds[0]):
+        for key in (
+            key for key in ("eval_return", "train_return", "success", "kills", "cpu_seconds") if key in seeds[0]
+        ):
             values = [seed[key] for seed in seeds]
             each = ", ".join(f"{value:.4g}" for value in values)
             print(f"| {name} | {seeds[0]['steps']:,} | {key} | {sum(values) / len(values):.4g} | {each} |")

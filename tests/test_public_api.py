@@ -116,7 +116,8 @@ def test_the_documented_attributes_exist():
     actor_critic = "actor_optimizer critic_optimizer critics.encoder critics.towers target_critics.network"
     actor_critic += " data.buffer.n data.buffer.buffers"
     own = {"ppo": on_policy, "a2c": on_policy, "dqn": "optimizer target data.buffer.n"}
-    own |= dict.fromkeys(["sac", "discrete-sac"], f"{actor_critic} log_temperature")
+    own |= dict.fromkeys(["sac", "tqc", "discrete-sac"], f"{actor_critic} log_temperature")
+    own["crossq"] = own["sac"].replace("target_critics.network", "")
     for name, algo in ALGORITHMS.items():
         agent = algo("CartPole-v1" if name in ("dqn", "discrete-sac") else "Pendulum-v1", seed=0)
         found = operator.attrgetter(*shared.split(), *own.get(name, actor_critic).split())(agent)

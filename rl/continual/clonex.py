@@ -99,6 +99,7 @@ class ClonEx(Method):
                     self.explorer = max(range(self.task), key=self._return_of)
 
     def act(self, obs: Tree, state: Tensor | None = None, action_mask: Tensor | None = None) -> Batch:  # type: ignore[override]
+        """In a new task's warm-up, an old head plays in place of random actions."""
         if self.explorer is not None and self.data.random_steps_left:
             policy = self._explorer_policy = self._explorer_policy or self.policy_of(self.explorer)
             return {

@@ -85,6 +85,7 @@ class Method(_Algorithm):
         super().__init__(env, config, **options)
 
     def build(self, architecture: Architecture) -> None:
+        """The algorithm's networks, and what the method keeps between tasks."""
         super().build(architecture)
         if self.peers.size > 1:
             raise UsageError("a sequence of tasks runs in one process: start it without torchrun")
@@ -183,6 +184,7 @@ class Method(_Algorithm):
         return None
 
     def batches(self) -> Iterator[Batch]:
+        """The algorithm's batches, to which a method may add what its `penalty` needs."""
         for batch in super().batches():
             self._latest_batch = batch
             yield batch
@@ -202,6 +204,7 @@ class Method(_Algorithm):
             return step(batch)
 
     def update(self) -> dict[str, float]:
+        """The algorithm's update, within a task."""
         self._require_task()
         if isinstance(self, OnPolicyAgent):
             self._keep_states(self.data.storage.batch)

@@ -18,7 +18,7 @@ from hypothesis import strategies as st
 import rl
 from rl.envs import EnvRecipe
 from rl.errors import UsageError
-from rl.run import Checkpointer, run_folder
+from rl.run import Checkpointer
 from rl.run.env_arguments import from_json, to_json
 from tests.run.support import TINY_PPO, Hooked, Walk, checkpoint_steps, same_weights, tiny, train
 
@@ -198,7 +198,7 @@ def test_a_mount_without_locks_gets_a_warning(monkeypatch, number):
     def refuse(_):
         raise OSError(number, os.strerror(number))
 
-    monkeypatch.setattr(run_folder, "_lock", refuse)
+    monkeypatch.setattr("rl.files.locks._lock", refuse)
     with pytest.warns(UserWarning, match="can't be locked"):
         train(tiny(), 8, "run")
     assert checkpoint_steps("run") == [0, 8]
