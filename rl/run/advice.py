@@ -98,7 +98,7 @@ class Advisor:
             return
         can_be_smooth = self._is_replay or action_kinds(agent.policy.action_space) == {spaces.Box}
         cure = "try `rl train auto`, which explores further"
-        if self._is_replay and agent.env.traits.has_goals and not self._settings["hindsight"]:
+        if self._is_replay and agent.env.traits.has_goals and not self._settings.get("hindsight"):
             cure = "learn from the goals that were reached, with --hindsight future"
         elif can_be_smooth and library_setting(agent, "noise_color") < 2:
             cure = "explore further with --noise-color 2, or try `rl train auto`"
