@@ -60,6 +60,8 @@ class SAC(OffPolicyAgent[SACConfig, SquashedGaussianPolicy]):
 
     def explore(self, features: Tree) -> Tensor:
         policy = self.acting_policy.distribution(features)
+        if self._colored_noise is None:
+            return policy.sample(self.generator)
         return (policy.mean + policy.log_std.exp() * self.draw_noise()).tanh()
 
     def update(self) -> dict[str, float]:

@@ -6,6 +6,7 @@ from gymnasium import spaces
 
 from rl.errors import UsageError
 from rl.nn.noise import ColoredNoise
+from rl.nn.policies import Fixed
 from tests.algos.toys import CONTINUOUS, ON_POLICY, make_agent
 
 
@@ -58,3 +59,11 @@ def test_actions_are_smooth_in_the_warm_up_and_after_it(algo):
 def test_a_colour_that_would_do_nothing_is_refused(algo, env, changes):
     with pytest.raises(UsageError, match="noise_color needs"):
         make_agent(algo, env, noise_color=1.0, **changes)
+
+
+def test_without_a_colour_sac_samples_from_the_policys_own_distribution():
+    env = Still(spaces.Box(-1, 1, (1,)))
+    agent = make_agent("sac", env, num_envs=None, learning_starts=0)
+    agent.policy.distribution = lambda features: Fixed(torch.full((1, 1), 0.5))
+    agent.collect()
+    assert env.actions == [0.5]
