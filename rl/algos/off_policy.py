@@ -1,9 +1,11 @@
 """What the replay algorithms have in common: random warm-up, and batches ready for the networks."""
 
+import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import ClassVar, Literal, TypeVar
 
+import numpy as np
 import torch
 from gymnasium import spaces
 from torch import Tensor
@@ -22,6 +24,8 @@ from rl.data.replay import ReplayBufferDataManager
 from rl.data.replay_buffer import BatchedReplayBuffer, ReplayBuffer
 from rl.nn.actions import is_bounded
 from rl.nn.distributions import Categorical
+
+LARGEST_SCALED_REWARD = 10  # rare rewards have a tiny root mean square
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -58,8 +62,8 @@ class OffPolicyConfig(AgentConfig):
     """The share of each batch that gets such a goal."""
     demo_share: Decay = 0.5
     """With demos, the share of each batch that comes from them."""
-    reward_scale: Positive = 1.0
-    """What rewards are multiplied by for learning. Logs and evaluation keep the raw return."""
+    reward_scale: Positive | Literal["auto"] = 1.0
+    """What rewards are multiplied by for learning. auto brings the buffer's near 1. Logs keep the raw return."""
     noise_color: NonNegative = 0.0
     """Explore with noise that is smooth in time, whose power falls as 1 / frequency to this power: 1 is pink, 2 red."""
 
@@ -180,7 +184,7 @@ class OffPolicyAgent(Agent[ConfigT, PolicyT]):
         `discount` is the factor on the value of `next_obs`: 0 where the episode terminated. With masks, batches have
         `action_mask` and `next_action_mask`.
         """
-        policy, reward_scale = self.policy, library_setting(self, "reward_scale")
+        policy, reward_scale = self.policy, self._reward_scale()
         if policy.normalizer.enabled:
             for obs in self.data.new_observations(reader="agent"):
                 policy.normalizer.update(obs, self.peers)
@@ -196,6 +200,17 @@ class OffPolicyAgent(Agent[ConfigT, PolicyT]):
                 batch["discount"] = self.data.gamma * (1 - batch["terminated"])
             self.updates += 1
             yield batch
+
+    def _reward_scale(self) -> float:
+        """`auto` rests on the buffer alone, so it resumes exactly, and starts again when a new task empties that."""
+        if (scale := library_setting(self, "reward_scale")) != "auto":
+            return float(scale)
+        ring = self.data.buffer.ring
+        if not (count := np.minimum(ring.counts, ring.length).sum()):
+            return 1.0
+        squares = np.square(ring.fields["reward"], dtype=np.float32)  # rows that were never written are 0
+        size = max(math.sqrt(squares.sum() / count), math.sqrt(squares.max()) / LARGEST_SCALED_REWARD)
+        return self.peers.size / (float(self.peers.sum(torch.tensor(size, device=self.device))) or self.peers.size)
 
     def skip_owed_updates(self) -> None:
         """Count the transitions so far as learned from, so that the next update doesn't make up for them."""

@@ -165,9 +165,10 @@ class Advisor:
             )
 
     def _values(self, row: Mapping[str, float]) -> Iterator[tuple[str, str]]:
-        if self._settings.get("norm_rewards") or "critic_loss" not in row:
+        scale = library_setting(self._agent, "reward_scale")
+        if self._settings.get("norm_rewards") or scale == "auto" or "critic_loss" not in row:
             return
-        scale, value = library_setting(self._agent, "reward_scale"), math.sqrt(abs(row["critic_loss"]))
+        value = math.sqrt(abs(row["critic_loss"]))
         if self._latest:  # else episodes don't end, and the error is all that there is to go by
             horizon = min(row["episode_length"], 1 / max(1 - self._agent.config.gamma, 1e-9))
             value = scale * max(map(abs, self._latest)) * horizon / row["episode_length"]

@@ -155,7 +155,7 @@ OPTIONS = {
     "ppo": {"memory": "lstm", "sequence_length": 4, "norm_rewards": True, "target_kl": 0.01, "value_clip_range": 0.2},
     "a2c": {"memory": "gru", "rollout_length": 5},
     "ddpg": {"noise": "ou", "n_step": 3, "gradient_steps": None},
-    "td3": {"priority_alpha": 0.6, "buffer_size": 20},
+    "td3": {"priority_alpha": 0.6, "buffer_size": 20, "reward_scale": "auto"},
     "sac": {"share_encoder": False, "update_period": 3},
     "tqc": {"quantiles": 5, "noise_color": 1.0, "priority_alpha": 0.6},
     "crossq": {"share_encoder": False, "noise_color": 2.0, "reward_scale": 0.1},
