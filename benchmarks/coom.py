@@ -27,6 +27,7 @@ from rl.run.launch import side_by_side
 STEPS = 200_000
 STAGES = "single", "CO4", "CO8"
 METHODS = "finetune", "packnet", "clonex", "l2", "ewc", "mas"
+KEPT_COLUMNS = "steps", "seconds", "task", "episode_reward", "info_success"
 # COOM's final success, read from the plots in its repository, to about 0.03.
 PUBLISHED = {
     **dict(zip(SCENARIO_ORDER, (0.87, 0.75, 0.63, 0.75, 0.98, 0.97, 0.99, 1.0), strict=True)),
@@ -61,8 +62,8 @@ class Benchmark:
         """A scenario alone is a sequence of one task. Schedules are the preset's, over this length."""
         (sequence, _, method), folder, steps = job.partition("-"), self.runs / job, self.steps
         scenarios = [re.split("[/-]", env_id)[1] for env_id, _ in SEQUENCES.get(sequence, ())]
-        has_baselines = scenarios and all(self.result_of(name) and (self.runs / name).exists() for name in scenarios)
-        baselines = ["--baselines", *(str(self.runs / name) for name in scenarios)] if has_baselines else []
+        has_baselines = scenarios and all(map(self.result_of, scenarios))
+        baselines = ["--baselines", *(str(self.results / name) for name in scenarios)] if has_baselines else []
         if (folder / "run.json").exists():
             return ["resume", str(folder), *baselines]
         return [
@@ -85,14 +86,14 @@ class Benchmark:
         return all(map(self.result_of, jobs))
 
     def store(self, job: str) -> None:
-        """Keep what the table and `rl plot` need. The result comes last, since it marks the job as done."""
+        """Keep what the table, `rl plot` and `--baselines` need. The result comes last, since it marks the job as done."""
         run, kept = self.runs / job, self.results / job
         kept.mkdir(parents=True, exist_ok=True)
         shutil.copyfile(run / "run.json", kept / "run.json")
         with (run / "metrics.csv").open(newline="") as file:
-            rows = [row for row in csv.DictReader(file) if row["task0_reward"]]
+            rows = list(csv.DictReader(file))
         with (kept / "metrics.csv").open("w", newline="") as file:
-            columns = [name for name in rows[0] if name.startswith(("steps", "seconds", "task"))]
+            columns = [name for name in rows[0] if name.startswith(KEPT_COLUMNS)]
             writer = csv.DictWriter(file, columns, extrasaction="ignore", lineterminator="\n")
             writer.writeheader()
             writer.writerows(rows)
