@@ -24,7 +24,7 @@ from rl.envs.parallel_game import ParallelGame, is_multi_agent, render_mode_of
 from rl.envs.pictures import Pictures
 from rl.envs.registry import find_game, find_spec
 from rl.envs.registry import import_user_module as import_user_module
-from rl.envs.wrappers import AtariLives, EpisodeInfo
+from rl.envs.wrappers import AtariLives, EpisodeInfo, UndecoratedUntilSeen
 from rl.errors import UsageError
 
 NEWER_MUJOCO = (
@@ -109,6 +109,8 @@ class EnvRecipe(Settings):
                 spec = dataclasses.replace(spec, max_episode_steps=None)
             make = functools.partial(gym.make, spec, disable_env_checker=True)
             env = make(**arguments)
+            if "box2d.lunar_lander" in str(spec.entry_point) and env.render_mode == "rgb_array":
+                env = UndecoratedUntilSeen(env)
             hides_its_modes = not hasattr(creator, "metadata") and accepts(creator, "render_mode")
             return _with_frames(env, make, arguments) if hides_its_modes else env, atari
         except (gym.error.Error, ModuleNotFoundError) as error:
@@ -139,7 +141,7 @@ class EnvRecipe(Settings):
             signature.bind(**{**defaults, **self.args})
         except TypeError as error:
             raise UsageError(f"{self.id} is {error}: give it with --env-arg NAME=VALUE") from None
-        # Asking for frames costs nothing until one is drawn, and lets any run be recorded.
+        # Asking for frames seldom costs anything until one is drawn, and lets any run be recorded.
         modes = getattr(creator, "metadata", {}).get("render_modes")
         renders = "render_mode" in signature.parameters if modes is None else "rgb_array" in modes
         if renders and accepts(creator, "render_mode") and not defaults.get("render_mode"):

@@ -27,6 +27,27 @@ class EpisodeInfo(gym.Wrapper[Any, Any, Any, Any]):
         return obs, reward, terminated, truncated, {**info, "episode_info": episode}
 
 
+class UndecoratedUntilSeen(gym.Wrapper[Any, Any, Any, Any]):
+    """Steps with no `render_mode` until a frame is asked for.
+
+    Once it has one, LunarLander simulates its exhaust, which changes no outcome and makes a step ten times as slow.
+    """
+
+    _is_seen = False
+
+    def step(self, action: Any) -> Outcome:
+        bare, mode = self.unwrapped, self.unwrapped.render_mode
+        bare.render_mode = mode if self._is_seen else None
+        try:
+            return self.env.step(action)
+        finally:
+            bare.render_mode = mode
+
+    def render(self) -> Any:
+        self._is_seen = True
+        return self.env.render()
+
+
 class AtariLives(gym.Wrapper[Any, Any, Any, Any]):
     """Makes each life an episode, and presses FIRE where the game waits for it before each life."""
 

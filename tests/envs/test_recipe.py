@@ -219,3 +219,20 @@ def test_a_policy_with_release_1s_rescaled_integers_is_evaluated():
 
 def paying(space):
     return counter(action_space=space, step=lambda self, action: (self.observe(), action.item(), True, False, {}))
+
+
+def test_lunarlander_simulates_its_exhaust_only_once_it_is_watched():
+    pytest.importorskip("Box2D")
+    ours, plain = EnvRecipe("LunarLander-v3")(), gym.make("LunarLander-v3", render_mode="rgb_array")
+    main_engine = 2
+    ours.reset(seed=0), plain.reset(seed=0)
+    for _ in range(20):
+        assert np.array_equal(ours.step(main_engine)[0], plain.step(main_engine)[0])
+    assert plain.unwrapped.particles
+    assert not ours.unwrapped.particles
+
+    ours.reset(seed=1), plain.reset(seed=1)
+    for _ in range(5):
+        assert np.array_equal(ours.render(), plain.render())
+        ours.step(main_engine), plain.step(main_engine)
+    assert ours.unwrapped.particles
