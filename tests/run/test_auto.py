@@ -1,5 +1,6 @@
 """What `auto` chooses for each kind of task, and that the choice is an ordinary run."""
 
+import itertools
 import json
 import shlex
 from functools import partial
@@ -50,8 +51,15 @@ class Crashing(Walk):
         return obs, -100.0 if terminated else reward, terminated, *rest
 
 
+def jolting_choices():
+    noise = np.random.default_rng(0)
+    jolts = itertools.cycle([0] * 44 + [-100])
+    return gym.wrappers.TransformReward(Walk(), lambda _: noise.random() + next(jolts))
+
+
 KINDS = {
     "choices": (Walk, "dqn", {"norm_obs": True, "reward_scale": 1}),
+    "choices with rare jolts": (jolting_choices, "dqn", {"gamma": 0.995, "tau": 0.01}),
     "continuous": (of_spaces(), "crossq", {}),
     "rare crashes": (Crashing, "tqc", {}),
     "unbounded": (of_spaces(actions=spaces.Box(-np.inf, np.inf, (1,))), "ppo", {}),

@@ -199,14 +199,18 @@ def _fit_replay(plan: Plan, task: Task, lanes: int) -> None:
 
 
 def _fit_dqn(plan: Plan, task: Task) -> None:
-    plan.set(layer_norm=True, epsilon=plan.falling(1.0, 0.02, 0.2))
+    plan.set(layer_norm=True, epsilon=plan.falling(1.0, 0.0, 0.3), lr=plan.falling(2e-3, 0.0))
+    tau = 0.03
+    if has_image(task.observations):
+        plan.set(lr=plan.falling(4e-4, 5e-5))
+    elif task.is_dense and task.has_outliers:
+        reason = "a few rewards dwarf the dense rest, so it looks further ahead and learns more gently"
+        plan.set(reason, gamma=0.995, n_step=5, lr=plan.falling(7e-4, 0.0), hidden=(256, 256))
+        tau = 0.01
     if not plan.given.keys() & {"target_period", "tau"}:
-        plan.set(target_period=1, tau=0.03)
+        plan.set(target_period=1, tau=tau)
     elif plan.given.get("tau", 1) < 1:
         plan.set(target_period=1)
-    plan.set(lr=plan.falling(4e-4, 5e-5) if has_image(task.observations) else plan.falling(2e-3, 1e-4))
-    if task.is_sparse and not task.has_goals:
-        plan.set(n_step=5)
 
 
 def _fit_actor_critic(plan: Plan, task: Task) -> None:

@@ -33,6 +33,11 @@ class Task:
         return seen is not None and seen.informative_share < 0.02 and len(set(seen.returns)) <= 3
 
     @property
+    def is_dense(self) -> bool:
+        """Whether most steps give a hint."""
+        return self.seen is not None and self.seen.informative_share > 0.5
+
+    @property
     def has_outliers(self) -> bool:
         return self.seen is not None and self.seen.largest_reward > 6 * self.seen.typical_reward
 
