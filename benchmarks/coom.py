@@ -86,7 +86,7 @@ class Benchmark:
         return all(map(self.result_of, jobs))
 
     def store(self, job: str) -> None:
-        """Keep what the table, `rl plot` and `--baselines` need. The result comes last, since it marks the job as done."""
+        """Keep what the table, `rl plot` and `--baselines` need. The result comes last: it marks the job as done."""
         run, kept = self.runs / job, self.results / job
         kept.mkdir(parents=True, exist_ok=True)
         shutil.copyfile(run / "run.json", kept / "run.json")
