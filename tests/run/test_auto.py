@@ -59,7 +59,7 @@ def jolting_choices():
 
 KINDS = {
     "choices": (Walk, "dqn", {"norm_obs": True, "reward_scale": 1}),
-    "choices with rare jolts": (jolting_choices, "dqn", {"gamma": 0.995, "tau": 0.01}),
+    "choices with rare jolts": (jolting_choices, "dqn", {"gamma": 0.995, "tau": 0.01, "reward_scale": 0.05}),
     "continuous": (of_spaces(), "crossq", {}),
     "rare crashes": (Crashing, "tqc", {}),
     "unbounded": (of_spaces(actions=spaces.Box(-np.inf, np.inf, (1,))), "ppo", {}),

@@ -203,10 +203,14 @@ def _fit_dqn(plan: Plan, task: Task) -> None:
     tau = 0.03
     if has_image(task.observations):
         plan.set(lr=plan.falling(4e-4, 5e-5))
-    elif task.is_dense and task.has_outliers:
+    elif task.seen and task.is_dense and task.has_outliers:
         reason = "a few rewards dwarf the dense rest, so it looks further ahead and learns more gently"
         plan.set(reason, gamma=0.995, n_step=5, lr=plan.falling(7e-4, 0.0), hidden=(256, 256))
         tau = 0.01
+        scale = float(f"{5 / task.seen.largest_reward:.1g}")
+        if scale < 1 and "reward_scale" not in plan.settings:
+            reason = f"rewards are multiplied by {scale:g} for learning, or the Huber loss would play the largest down"
+            plan.set(reason, reward_scale=scale)
     if not plan.given.keys() & {"target_period", "tau"}:
         plan.set(target_period=1, tau=tau)
     elif plan.given.get("tau", 1) < 1:
