@@ -24,6 +24,8 @@ PRESETS = {
     **{f"{algo}-pendulum": (algo, "Pendulum-v1") for algo in ("ppo", "sac", "ddpg", "td3")},
 }
 FIRST_SEED, EPISODES, EVALUATION_SEED = 2000, 100, 10_000
+# Failures among the seeds from 2000 shaped these presets.
+RETUNED_FIRST_SEED = dict.fromkeys(["a2c-cartpole", "ppo-pendulum", "ddpg-pendulum"], 3000)
 
 
 def final_return(algo: str, env_id: str, seed: int) -> float:
@@ -39,7 +41,7 @@ def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("names", nargs="*", metavar="ALGO-ENV", help=f"any of {', '.join(PRESETS)}; all by default")
     parser.add_argument("--seeds", type=int, default=50)
-    parser.add_argument("--first-seed", type=int, default=FIRST_SEED, help="tune a preset on other seeds than these")
+    parser.add_argument("--first-seed", type=int, help="tune a preset on other seeds than these")
     parser.add_argument("--out", type=Path, default=RESULTS)
     args = parser.parse_args()
     tune_process(1)
@@ -52,7 +54,8 @@ def main() -> int:
         tuned["steps"] = preset_steps(algo, env_id)
         if results.get(name, {}).get("preset") != tuned:
             results[name] = {"preset": tuned, "returns": {}}
-        returns, seeds = results[name]["returns"], range(args.first_seed, args.first_seed + args.seeds)
+        first = RETUNED_FIRST_SEED.get(name, FIRST_SEED) if args.first_seed is None else args.first_seed
+        returns, seeds = results[name]["returns"], range(first, first + args.seeds)
         for seed in seeds:
             if str(seed) not in returns:
                 returns[str(seed)] = round(final_return(algo, env_id, seed), 1)
