@@ -116,8 +116,10 @@ class Advisor:
         if "reward" not in stored:
             return False
         action, reward = (to_tensors(stored[key][:IDLE_ROWS], self._agent.device) for key in ("action", "reward"))
-        size = actions.from_env(action).clamp(-1, 1).square().sum(1)
-        return bool(torch.corrcoef(torch.stack([size, reward.float()]))[0, 1] < -0.95)
+        size = actions.from_env(action).clamp(-1, 1).abs()
+        correlations = torch.corrcoef(torch.stack([reward.float(), size.sum(1), size.square().sum(1)]))[0, 1:]
+        # The cost of random actions can dwarf a reward for progress that is enough to learn from.
+        return bool(correlations.min() < -0.999)
 
     def _collapse(self, row: Mapping[str, float]) -> Iterator[tuple[str, str]]:
         """A policy that has become sure of itself is healthy if it has also become better."""

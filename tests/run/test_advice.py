@@ -73,6 +73,24 @@ def test_rewards_that_are_only_the_cost_of_acting(algo, monkeypatch):
     assert not advice(tiny(algo, lambda: gym.make("Pendulum-v1", max_episode_steps=10)), 112)
 
 
+class Effort(gym.Wrapper):
+    def __init__(self, power, task_share):
+        super().__init__(gym.make("Pendulum-v1", max_episode_steps=10))
+        self.power, self.task_share = power, task_share
+
+    def step(self, action):
+        obs, reward, *rest = super().step(action)
+        return obs, self.task_share * reward - abs(action[0]) ** self.power, *rest
+
+
+@pytest.mark.parametrize("power", [1, 2])
+def test_a_small_reward_beside_the_cost_of_acting_is_something_to_learn_from(power, monkeypatch):
+    monkeypatch.setattr("rl.run.advice.IDLE_STEPS", 32)
+    (message,) = advice(tiny("sac", lambda: Effort(power, task_share=0)), 112)
+    assert "do nothing" in message
+    assert not advice(tiny("sac", lambda: Effort(power, task_share=0.05)), 112)
+
+
 def test_large_values_where_episodes_never_end():
     (message,) = advice(tiny("ppo", lambda: gym.wrappers.TransformReward(Walk(length=-1), lambda _: 1e6)), 64)
     assert "--norm-rewards" in message
