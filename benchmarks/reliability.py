@@ -24,8 +24,11 @@ PRESETS = {
     **{f"{algo}-pendulum": (algo, "Pendulum-v1") for algo in ("ppo", "sac", "ddpg", "td3")},
 }
 FIRST_SEED, EPISODES, EVALUATION_SEED = 2000, 100, 10_000
-# Failures among the seeds from 2000 shaped these presets.
-RETUNED_FIRST_SEED = dict.fromkeys(["a2c-cartpole", "ppo-pendulum", "ddpg-pendulum"], 3000)
+# A preset that was retuned after a failure is judged on seeds that it has not met.
+RETUNED_FIRST_SEED = {
+    **dict.fromkeys(["a2c-cartpole", "dqn-cartpole", "ddpg-pendulum", "td3-pendulum"], 3000),
+    "ppo-pendulum": 4000,
+}
 
 
 def final_return(algo: str, env_id: str, seed: int) -> float:
