@@ -2,6 +2,7 @@
 
 import itertools
 import os
+import re
 import shlex
 import shutil
 import subprocess
@@ -32,6 +33,7 @@ DEFAULT_TIME_LIMIT_TICS = 2100
 HANG_SECONDS = 60.0
 OUTPUT_TAIL_BYTES = 120
 FRAMES_TO_SETTLE = 17  # the sway is at most 16 units, and falls by one for each frame drawn
+HIDDEN_WEAPON = re.compile(rb"^\s*render_?weapon\s*=\s*false", re.IGNORECASE | re.MULTILINE)  # ViZDoom has no getter
 
 
 def button_combinations(buttons: list[str]) -> list[tuple[str, ...]]:
@@ -61,6 +63,7 @@ class Engine:
         require(understood and buttons, f"{settings} is not a ViZDoom settings file: restore the original")
         self.actions = button_combinations(buttons)
         self._pressed = [[float(button in action) for button in buttons] for action in self.actions]
+        self._shows_weapon = not HIDDEN_WEAPON.search(settings.read_bytes())
 
         # At its own time-out the engine gives no frame, so the caller keeps the time.
         self.time_limit_tics: int = game.get_episode_timeout() or DEFAULT_TIME_LIMIT_TICS
@@ -74,7 +77,8 @@ class Engine:
         if not self._running:
             self._start()
         with self._reporting_failure():
-            self._settle_weapon()
+            if self._shows_weapon:  # settling loads the map again, which doubles a reset's cost
+                self._settle_weapon()
             self._game.set_seed(seed)
             self._game.new_episode()
 

@@ -101,7 +101,7 @@ def test_a_variant_is_another_map(make):
     assert not np.array_equal(default.reset(seed=0)[0], red.reset(seed=0)[0])
 
 
-@pytest.mark.parametrize("env_id", ["Doom/deadly_corridor-v0", "COOM/run_and_gun-v0"])
+@pytest.mark.parametrize("env_id", ["Doom/deadly_corridor-v0", "COOM/run_and_gun-v0", "COOM/pitfall-v0"])
 def test_the_generators_state_fixes_an_episode_in_a_new_process_too(make, env_id):
     env = make(env_id)
     env.reset(seed=1)
