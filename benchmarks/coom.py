@@ -19,6 +19,7 @@ from pathlib import Path
 
 import psutil
 
+import rl
 from rl.envs.doom.sequences import SCENARIO_ORDER, SEQUENCES
 from rl.eval import plot_runs
 from rl.files.atomic import write_json
@@ -59,7 +60,7 @@ class Benchmark:
         return [f"{stage}-{method}" for method in methods or METHODS]
 
     def command_of(self, job: str) -> list[str]:
-        """A scenario alone is a sequence of one task. Schedules are the preset's, over this length."""
+        """A scenario alone is a sequence of one task."""
         (sequence, _, method), folder, steps = job.partition("-"), self.runs / job, self.steps
         scenarios = [re.split("[/-]", env_id)[1] for env_id, _ in SEQUENCES.get(sequence, ())]
         has_baselines = scenarios and all(map(self.result_of, scenarios))
@@ -69,7 +70,7 @@ class Benchmark:
         return [
             *("sequence", "sac", sequence if method else f"COOM/{job}-v0", "--method", method or "finetune"),
             *("--out", str(folder), "--steps", str(steps), "--threads", "1", "--device", "cpu"),
-            *("--lr", f"5e-4:5e-5:{steps}", "--target-entropy-share", f"0.6:0.25:{steps * 3 // 4}"),
+            *schedules_of(scenarios[0] if scenarios else job, steps),
             *("--no-eval-deterministic", "--keep-checkpoints", "1", "--checkpoint-seconds", "900", "--no-progress"),
             *baselines,
             *self.flags,
@@ -114,6 +115,15 @@ class Benchmark:
         for stage in STAGES[1:]:
             if done := {name: self.results / job for name in METHODS if self.result_of(job := f"{stage}-{name}")}:
                 plot_runs(done, self.images / f"coom-{stage}-{self.length}.png", title=f"{stage}, discrete SAC")
+
+
+def schedules_of(scenario: str, steps: int) -> list[str]:
+    """The flags that stretch the preset's schedules to `steps`."""
+    return [
+        f"--{name.replace('_', '-')}={value.start}:{value.end}:{value.steps * steps // STEPS}"
+        for name, value in vars(rl.preset("sac", f"COOM/{scenario}-v0")).items()
+        if isinstance(value, rl.LinearSchedule)
+    ]
 
 
 def usage_file(run: Path) -> Path:
