@@ -77,6 +77,11 @@ def library_setting(agent: "AnyAgent", name: str) -> Any:
     return default if is_declared_by_user(agent.config, name) else vars(agent.config).get(name, default)
 
 
+def users_namesakes(kind: type[Settings]) -> set[str]:
+    """The settings that release 1 lacked and a user's config class declares, with a meaning of its own."""
+    return {name for parent in users_classes(kind) for name in inspect.get_annotations(parent)} & {*NEWER_SETTINGS}
+
+
 def is_declared_by_user(config: Settings, name: str) -> bool:
     return any(name in inspect.get_annotations(parent) for parent in users_classes(type(config)))
 

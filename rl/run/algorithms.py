@@ -11,6 +11,7 @@ from rl.algos.a2c import A2C
 from rl.algos.agent import Agent, AgentConfig
 from rl.algos.agent import AnyAgent as AnyAgent
 from rl.algos.bc import BC
+from rl.algos.checks import users_namesakes
 from rl.algos.crossq import CrossQ
 from rl.algos.ddpg import DDPG
 from rl.algos.discrete_sac import DiscreteSAC
@@ -62,6 +63,7 @@ def preset(algo: type[AnyAgent] | str, env_id: str, **changes: Any) -> Any:
     values, defaults = {}, _defaults(algo.config_class)
     if parent := _built_in_parent(algo):
         inherited = {name for name, value in _defaults(parent.config_class).items() if defaults.get(name, ...) == value}
+        inherited -= users_namesakes(algo.config_class)
         values = {name: value for name, value in _tuned(parent.name, env_id).items() if name in inherited}
     for field in dataclasses.fields(algo.config_class):
         has_default = field.default is not dataclasses.MISSING or field.default_factory is not dataclasses.MISSING
