@@ -20,8 +20,10 @@ from pathlib import Path
 import psutil
 
 import rl
+from rl.continual.metrics import forward_transfer
 from rl.envs.doom.sequences import SCENARIO_ORDER, SEQUENCES
 from rl.eval import plot_runs
+from rl.eval.sequences import SequenceLog
 from rl.files.atomic import write_json
 from rl.run.launch import side_by_side
 
@@ -62,17 +64,13 @@ class Benchmark:
     def command_of(self, job: str) -> list[str]:
         """A scenario alone is a sequence of one task."""
         (sequence, _, method), folder, steps = job.partition("-"), self.runs / job, self.steps
-        scenarios = [re.split("[/-]", env_id)[1] for env_id, _ in SEQUENCES.get(sequence, ())]
-        has_baselines = scenarios and all(map(self.result_of, scenarios))
-        baselines = ["--baselines", *(str(self.results / name) for name in scenarios)] if has_baselines else []
         if (folder / "run.json").exists():
-            return ["resume", str(folder), *baselines]
+            return ["resume", str(folder)]
         return [
             *("sequence", "sac", sequence if method else f"COOM/{job}-v0", "--method", method or "finetune"),
             *("--out", str(folder), "--steps", str(steps), "--threads", "1", "--device", "cpu"),
-            *schedules_of(scenarios[0] if scenarios else job, steps),
+            *schedules_of(scenarios_of(job)[0], steps),
             *("--no-eval-deterministic", "--keep-checkpoints", "1", "--checkpoint-seconds", "900", "--no-progress"),
-            *baselines,
             *self.flags,
         ]
 
@@ -101,6 +99,16 @@ class Benchmark:
         figures = [json.loads(path.read_text()) for path in (run / "results.json", usage_file(run))]
         write_json(kept / "results.json", figures[0] | figures[1] | {"flags": self.flags})
 
+    def transfer_of(self, job: str) -> float | None:
+        """From the stored curves, so that the scenarios alone may be run after the sequence."""
+        scenarios = scenarios_of(job)
+        if job in SCENARIO_ORDER or not all(map(self.result_of, scenarios)):
+            return None
+        log = SequenceLog(self.results / job)
+        in_sequence = [log.training_means(self.steps, task)["success"] for task in range(len(scenarios))]
+        alone = [SequenceLog(self.results / name).training_means(self.steps)["success"] for name in scenarios]
+        return forward_transfer(in_sequence, alone, is_success=True)
+
     def report(self) -> None:
         names = "final_performance", "average_performance", "forgetting", "forward_transfer", "hours", "peak_gb"
         print(f"\n{self.steps:,} steps a task, one seed, sampled actions:\n")
@@ -108,6 +116,7 @@ class Benchmark:
         print("|---" * 9 + "|")
         for job in [*SCENARIO_ORDER, *(f"{stage}-{method}" for stage in STAGES[1:] for method in METHODS)]:
             if result := self.result_of(job):
+                result["forward_transfer"] = self.transfer_of(job)
                 score = result["final_scores"][0] if job in SCENARIO_ORDER else None
                 cells = [PUBLISHED.get(job), *map(result.get, names), score]
                 label = job if result["measure"] == "success" else f"{job} (returns)"
@@ -115,6 +124,11 @@ class Benchmark:
         for stage in STAGES[1:]:
             if done := {name: self.results / job for name in METHODS if self.result_of(job := f"{stage}-{name}")}:
                 plot_runs(done, self.images / f"coom-{stage}-{self.length}.png", title=f"{stage}, discrete SAC")
+
+
+def scenarios_of(job: str) -> list[str]:
+    tasks = SEQUENCES.get(job.partition("-")[0], ())
+    return [re.split("[/-]", env_id)[1] for env_id, _ in tasks] or [job]
 
 
 def schedules_of(scenario: str, steps: int) -> list[str]:
@@ -141,7 +155,7 @@ def watching(runs: list[Path]):
             seconds, last = time.monotonic() - last, time.monotonic()
             for process in psutil.Process().children():
                 with contextlib.suppress(psutil.Error, OSError, TypeError):  # it has just ended
-                    for run in {*map(Path, process.cmdline())} & {*runs}:  # a baseline is of an earlier stage
+                    for run in {*map(Path, process.cmdline())} & {*runs}:
                         note_usage(usage_file(run), process, seconds)
 
     thread = threading.Thread(target=watch, daemon=True)
