@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 from torch import nn
 
-from rl.algos.checks import NEWER_SETTINGS, is_declared_by_user
+from rl.algos.checks import is_declared_by_user, users_namesakes
 from rl.algos.optimizers import configured_optimizers, optimizers_of
 from rl.common.settings import CUSTOM_FUNCTION, setting_to_json
 from rl.common.validation import require
@@ -106,11 +106,7 @@ def follow_new_config(agent: "AnyAgent", new: "AgentConfig") -> None:
         "save, and load with the new config",
     )
     before = {name: value for name, value in vars(old).items() if vars(new).get(name, value) != value}
-    changed = {
-        name: setting_to_json(value)
-        for name, value in before.items()
-        if not is_declared_by_user(new, name) or name not in NEWER_SETTINGS
-    }
+    changed = {name: setting_to_json(value) for name, value in before.items() if name not in users_namesakes(type(new))}
     if "log_temperature" in state_to_drop(agent, changed, new):
         vars(agent)["log_temperature"].data.fill_(math.log(vars(new)["temperature"]))
     for name in sorted(changed.keys() & KEPT_BY_THE_DATA):

@@ -79,11 +79,15 @@ def library_setting(agent: "AnyAgent", name: str) -> Any:
 
 def users_namesakes(kind: type[Settings]) -> set[str]:
     """The settings that release 1 lacked and a user's config class declares, with a meaning of its own."""
-    return {name for parent in users_classes(kind) for name in inspect.get_annotations(parent)} & {*NEWER_SETTINGS}
+    return _users_settings(kind) & NEWER_SETTINGS.keys()
 
 
 def is_declared_by_user(config: Settings, name: str) -> bool:
-    return any(name in inspect.get_annotations(parent) for parent in users_classes(type(config)))
+    return name in _users_settings(type(config))
+
+
+def _users_settings(kind: type[Settings]) -> set[str]:
+    return {name for parent in users_classes(kind) for name in inspect.get_annotations(parent)}
 
 
 def is_read_by_subclass(agent: "AnyAgent", name: str) -> bool:
