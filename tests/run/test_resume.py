@@ -100,8 +100,12 @@ KILLED = [
 TRACED = "checkpoint_format.py", "checkpointer.py", "atomic.py", "logs.py", "loop.py", "off_policy.py"
 
 
+def has_draft(out):
+    return any(Path(out).glob("checkpoints/.*.partial"))
+
+
 def train_and_die(out, fatal_line):
-    """Counts the lines run since the run's folder was made. With no `fatal_line`, prints which were in a save."""
+    """Counts the lines run since the run's folder was made. Notes which were in a save (1), or its draft (2)."""
     lines = []
 
     def trace(frame, event, _):
@@ -110,30 +114,32 @@ def train_and_die(out, fatal_line):
         if event == "line" and (lines or Path(out, "run.json").exists()):
             if len(lines) == fatal_line:
                 os.kill(os.getpid(), signal.SIGKILL)
-            lines.append(frame.f_code.co_name in ("write_checkpoint", "_move_into_place", "save", "sync"))
+            is_saving = frame.f_code.co_name in ("write_checkpoint", "_move_into_place", "save", "sync")
+            lines.append(int(is_saving) + (is_saving and has_draft(out)))
         return trace
 
     sys.settrace(trace)
     try:
         run_command(*KILLED, "--out", out)
     finally:
-        Path("lines").write_text("".join(str(int(saving)) for saving in lines))
+        Path("lines").write_text("".join(map(str, lines)))
 
 
 def test_sigkill_at_twenty_moments(command):
     assert in_new_process(train_and_die, "unbroken", None) == 0
     lines, rng = Path("lines").read_text(), random.Random(0)
-    moments = [line for kind in "01" for line in rng.sample([n for n, c in enumerate(lines) if c == kind], 10)]
+    counts = {"0": 10, "1": 5, "2": 5}
+    moments = [n for kind in counts for n in rng.sample([n for n, c in enumerate(lines) if c == kind], counts[kind])]
     cut_saves = 0
     for moment in moments:
         out = f"killed{moment}"
         assert in_new_process(train_and_die, out, moment) == -signal.SIGKILL
-        cut_saves += any(Path(out).glob("checkpoints/.*.partial"))
+        cut_saves += has_draft(out)
         assert "warning" not in command("resume", out).err
         assert same_weights(out, "unbroken") and logs_without_times(out) == logs_without_times("unbroken"), moment
         assert metric_rows(out)[-1]["steps"] == "48"
         assert os.listdir(Path(out, "checkpoints")) == ["0000000048"]
-    assert cut_saves >= 3
+    assert cut_saves >= 5
 
 
 def test_a_kill_inside_a_repeated_save_does_not_block_pruning():
