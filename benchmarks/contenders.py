@@ -7,13 +7,13 @@ import numpy as np
 
 
 class Ours:
-    def __init__(self, algo, make_env, settings, seed, threads):
+    def __init__(self, algo, make_env, settings, seed, threads, device="cpu"):
         from rl.run import tune_process
         from rl.run.algorithms import ALGORITHMS
 
         kind = ALGORITHMS[algo]
         tune_process(threads)  # as `rl train` does
-        self.agent = kind(make_env, kind.config_class.from_dict(settings), seed=seed)
+        self.agent = kind(make_env, kind.config_class.from_dict(settings), seed=seed, device=device)
 
     @property
     def steps(self):
@@ -42,7 +42,7 @@ class Ours:
 class Peer:
     """`library` is "stable_baselines3" or "sbx". `native` are arguments that our configs have no name for."""
 
-    def __init__(self, library, algo, make_env, settings, seed, threads, native=None):
+    def __init__(self, library, algo, make_env, settings, seed, threads, native=None, device="cpu"):
         import torch
         from stable_baselines3.common.vec_env import DummyVecEnv, VecNormalize
 
@@ -60,6 +60,7 @@ class Peer:
         has_image = len(env.observation_space.shape) == 3
         arguments = {
             "learning_rate": (lambda _: config.lr(self.steps)) if callable(config.lr) else config.lr,
+            "device": device,  # its default is a GPU where there is one
             "gamma": config.gamma,
             "batch_size": config.batch_size,
             "policy_kwargs": {"net_arch": list(config.hidden)},
