@@ -53,6 +53,10 @@ def load(graph: Graph, in_background: bool) -> Callable[[list[Tensor]], list[Ten
     """A function from the graph's inputs to its outputs."""
     path = _package_path(graph)
     device = next((entry.device for entry in graph.inputs if entry.device.type == "cuda"), None)
+    if device and any(entry.device != device for entry in graph.inputs):  # a CUDA graph would keep their first values
+        raise NotCompilable(
+            f"it uses a tensor that is not on {device}: make it there, and give torch's optimisers capturable=True"
+        )
     for attempt in range(2):
         if not path.exists():
             _build(graph, path)

@@ -29,13 +29,13 @@ def build(graph: Graph, path: str, threads: int) -> None:
     torch.use_deterministic_algorithms(True, warn_only=True)  # no atomic additions, whose order varies
     torch.utils.deterministic.fill_uninitialized_memory = False  # type: ignore[attr-defined]
     define_sum_over_ranks()
-    if all(entry.device.type == "cpu" for entry in graph.inputs):
-        try:
-            from rl.compiling import forms
+    try:
+        from rl.compiling import forms
 
-            return _compile(Step(graph, forms.REPLACEMENTS), graph, path, forms.OPTIONS)
-        except Exception:  # the forms reach into Inductor, which changes with torch's version
-            traceback.print_exc()
+        is_cpu = all(entry.device.type == "cpu" for entry in graph.inputs)
+        return _compile(Step(graph, forms.ON_THE_CPU if is_cpu else forms.ON_ANY_DEVICE), graph, path, forms.OPTIONS)
+    except Exception:  # the forms reach into Inductor, which changes with torch's version
+        traceback.print_exc()
     return _compile(Step(graph, {}), graph, path, {})
 
 

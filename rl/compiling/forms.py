@@ -1,4 +1,4 @@
-"""Some of torch's operations, in the forms that Inductor makes the fastest code for on the CPU.
+"""Some of torch's operations, in the forms that Inductor makes the fastest code for.
 
 The form follows from the shapes alone. A choice by timing would make a resume inexact.
 """
@@ -78,7 +78,7 @@ def scatter_add(base: Tensor, dim: int, index: Tensor, values: Tensor) -> Tensor
     dim %= base.ndim
     if not index.shape == values.shape == (*base.shape[:dim], 1, *base.shape[dim + 1 :]):
         return base.scatter_add(dim, index, values)
-    choices = torch.arange(base.shape[dim]).view(-1, *[1] * (base.ndim - dim - 1))
+    choices = torch.arange(base.shape[dim], device=base.device).view(-1, *[1] * (base.ndim - dim - 1))
     return base + torch.where(choices == index, values, 0)
 
 
@@ -97,10 +97,7 @@ def _for_each(operation: Callable[..., Any]) -> Callable[..., Any]:
     return apply
 
 
-REPLACEMENTS: dict[str, Callable[..., Any]] = {
-    "aten.mm.default": product,
-    "aten.addmm.default": affine,
-    "aten.tanh.default": tanh,
+ON_ANY_DEVICE: dict[str, Callable[..., Any]] = {
     "aten.scatter_add.default": scatter_add,
     "aten.scatter_add_.default": lambda base, *rest: base.copy_(scatter_add(base, *rest)),
     "aten._foreach_norm.Scalar": lambda tensors, *a, **k: [torch.linalg.vector_norm(each, *a, **k) for each in tensors],
@@ -108,3 +105,4 @@ REPLACEMENTS: dict[str, Callable[..., Any]] = {
     "aten._foreach_add_.Scalar": _for_each(Tensor.add_),
     "aten.unbind_copy.int": lambda tensor, dim=0: _stored(tensor).unbind(dim),
 }
+ON_THE_CPU = ON_ANY_DEVICE | {"aten.mm.default": product, "aten.addmm.default": affine, "aten.tanh.default": tanh}

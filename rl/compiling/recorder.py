@@ -36,6 +36,7 @@ IN_PLACE_DRAWS = {
     "geometric_",
 }
 FRESH_DRAWS = {"rand", "randn", "randint", "randperm", "normal", "rand_like", "randn_like", "randint_like"}
+CHANNELS_LAST = {4: torch.channels_last, 5: torch.channels_last_3d}
 Draw = Callable[[], Tensor]
 
 
@@ -130,6 +131,9 @@ class Recorder(TorchDispatchMode):
         if len(self.graph.operations) > MOST_OPERATIONS:
             raise NotCompilable(f"it has over {MOST_OPERATIONS:,} operations")
         if function is aten.lift_fresh.default:  # torch.tensor([...])
+            if torch._C._current_graph_task_id() >= 0 and not hasattr(torch.overrides, "redispatch_function"):
+                # The rewriter can't see into the backward pass, so these values may have been read from tensors.
+                raise NotCompilable("its backward pass calls torch.tensor, which needs a later torch: use torch.stack")
             constant = args[0].tolist(), args[0].dtype, args[0].device
             self.graph.operations.append(Operation("constant", constant, {}, [self._new_slot(args[0])]))
             return args[0]
@@ -146,7 +150,16 @@ class Recorder(TorchDispatchMode):
         result = args[0].clone() if str(function) == SUM_OVER_RANKS else function(*args, **kwargs)
         results = [self._new_slot(each) if isinstance(each, Tensor) else None for each in as_list(result)]
         self.graph.operations.append(Operation(str(function), slots[0], slots[1], results))
+        if function.overloadpacket in (aten.convolution, aten.convolution_backward):
+            self._pin_layouts(as_list(result), results)
         return result
+
+    def _pin_layouts(self, tensors: list[Tensor], slots: list[Slot | None]) -> None:
+        """torch exports with cuDNN off, and then expects other strides than the views that follow were made for."""
+        for tensor, slot in zip(tensors, slots, strict=True):
+            if slot and tensor.is_cuda and tensor.ndim in CHANNELS_LAST and not tensor.is_contiguous():
+                layout = {"memory_format": CHANNELS_LAST[tensor.ndim]}
+                self.graph.operations.append(Operation("aten.clone.default", (slot,), layout, [slot]))
 
     def _draw(self, function: Any, args: Any, kwargs: dict[str, Any]) -> Tensor:
         name, generator = function.overloadpacket.__name__, kwargs.get("generator")

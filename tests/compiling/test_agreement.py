@@ -197,7 +197,6 @@ COMPILED_TERMS = {
         torch.distributions.Normal(x, 2.0)
     ),
     "cache": fill_cache,
-    "hook with a tensor of tensors": scale_gradient,
     "record": recorded,
     "counter": count_calls,
     "edited batch": edit_batch,
@@ -268,6 +267,14 @@ def with_term(term, monkeypatch, updates=5):
 @pytest.mark.parametrize("term", COMPILED_TERMS)
 def test_python_in_a_loss_is_followed(term, monkeypatch):
     assert is_compiled(*with_term(COMPILED_TERMS[term], monkeypatch))
+
+
+@pytest.mark.parametrize("sees_into_backward", [True, False])
+def test_a_hook_that_makes_a_tensor_of_tensors_is_followed_or_runs_eagerly(sees_into_backward, monkeypatch):
+    if not sees_into_backward:  # as in torch 2.11
+        monkeypatch.delattr(torch.overrides, "redispatch_function", raising=False)
+    agent, said = with_term(scale_gradient, monkeypatch)
+    assert is_compiled(agent, said) if hasattr(torch.overrides, "redispatch_function") else "torch.stack" in said[0]
 
 
 @pytest.mark.parametrize("cause", EAGER_TERMS)

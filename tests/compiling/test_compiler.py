@@ -17,6 +17,7 @@ import rl
 from rl.algos import compilable
 from rl.algos.a2c import A2C
 from rl.compiling import backend, forms
+from rl.compiling.graph import Graph, Input, NotCompilable, Slot
 from rl.errors import UsageError
 from rl.run import BackgroundLearner
 from tests.algos import toys
@@ -81,6 +82,12 @@ def test_the_forms_of_a_product(sizes, transposed):
 def test_the_form_of_tanh_is_right_to_rounding_at_every_scale():
     x = torch.cat([sign * torch.logspace(-20, 3, 5000) for sign in (1, -1)])
     torch.testing.assert_close(forms.tanh(x), x.tanh(), atol=0, rtol=1e-6)
+
+
+def test_a_graph_with_tensors_on_two_devices_is_refused():
+    inputs = [Input(Slot(i), (), (), torch.float32, torch.device(name)) for i, name in enumerate(["cuda:0", "cpu"])]
+    with pytest.raises(NotCompilable, match="not on cuda:0"):
+        backend.load(Graph(inputs), in_background=False)
 
 
 def test_with_no_compiler_the_error_says_what_to_install(monkeypatch):
