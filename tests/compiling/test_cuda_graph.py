@@ -1,4 +1,4 @@
-"""The CUDA graph's bookkeeping, on a pretend device. No real one has run it."""
+"""The CUDA graph's bookkeeping, on a pretend device. tests/gpu has the real one."""
 
 import contextlib
 
