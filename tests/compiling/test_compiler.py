@@ -12,12 +12,13 @@ import gymnasium as gym
 import pytest
 import torch
 from gymnasium import spaces
+from torch._subclasses import FakeTensorMode
 
 import rl
 from rl.algos import compilable
 from rl.algos.a2c import A2C
 from rl.compiling import backend, forms
-from rl.compiling.graph import Graph, Input, NotCompilable, Slot
+from rl.compiling.graph import Graph, Input, NotCompilable, Slot, substitute
 from rl.errors import UsageError
 from rl.run import BackgroundLearner
 from tests.algos import toys
@@ -88,6 +89,20 @@ def test_a_graph_with_tensors_on_two_devices_is_refused():
     inputs = [Input(Slot(i), (), (), torch.float32, torch.device(name)) for i, name in enumerate(["cuda:0", "cpu"])]
     with pytest.raises(NotCompilable, match="not on cuda:0"):
         backend.load(Graph(inputs), in_background=False)
+
+
+def test_a_graph_with_convolutions_can_be_traced_for_cuda_without_cudnn(monkeypatch):
+    graphs, cuda = [], torch.device("cuda", 0)
+    monkeypatch.setattr(backend, "obstacle", lambda device: None)
+    monkeypatch.setattr(backend, "load", lambda graph, _: graphs.append(graph) or graph.run)
+    with monkeypatch.context() as recording:
+        recording.setattr(torch.Tensor, "is_cuda", True, raising=False)
+        learn(make_agent("discrete-sac", toys.FindTheDot, compile=True), 20)
+    (graph,) = graphs
+    graph.operations = substitute(graph.operations, torch.device, lambda _: cuda)
+    with FakeTensorMode(allow_non_fake_inputs=True), torch.no_grad(), torch.backends.cudnn.flags(enabled=False):
+        outputs = graph.run([torch.empty_strided(e.shape, e.strides, dtype=e.dtype, device=cuda) for e in graph.inputs])
+    assert {output.device for output in outputs} == {cuda}
 
 
 def test_with_no_compiler_the_error_says_what_to_install(monkeypatch):
