@@ -105,4 +105,9 @@ ON_ANY_DEVICE: dict[str, Callable[..., Any]] = {
     "aten._foreach_add_.Scalar": _for_each(Tensor.add_),
     "aten.unbind_copy.int": lambda tensor, dim=0: _stored(tensor).unbind(dim),
 }
-ON_THE_CPU = ON_ANY_DEVICE | {"aten.mm.default": product, "aten.addmm.default": affine, "aten.tanh.default": tanh}
+ON_THE_CPU: dict[str, Callable[..., Any]] = {
+    **ON_ANY_DEVICE,
+    "aten.mm.default": product,
+    "aten.addmm.default": affine,
+    "aten.tanh.default": tanh,
+}
