@@ -54,9 +54,7 @@ def load(graph: Graph, in_background: bool) -> Callable[[list[Tensor]], list[Ten
     path = _package_path(graph)
     device = next((entry.device for entry in graph.inputs if entry.device.type == "cuda"), None)
     if device and any(entry.device != device for entry in graph.inputs):  # a CUDA graph would keep their first values
-        raise NotCompilable(
-            f"it uses a tensor that is not on {device}: make it there, and give torch's optimisers capturable=True"
-        )
+        raise NotCompilable(f"it or its optimiser uses a tensor that is not on {device}: make that there")
     for attempt in range(2):
         if not path.exists():
             _build(graph, path)
