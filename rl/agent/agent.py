@@ -43,7 +43,6 @@ from rl.nn.optimizer import Adam, add_minimize, current_lr, parameters_of
 from rl.nn.ranks import ALONE, Ranks
 
 Network = TypeVar("Network", bound=nn.Module)
-_ALREADY_ACTING = contextlib.nullcontext()
 
 
 class Agent(AgentCore[ConfigT, PolicyT]):
@@ -336,7 +335,7 @@ class Agent(AgentCore[ConfigT, PolicyT]):
             self.policy.was_masked.fill_(True)
 
     def _acting(self) -> contextlib.AbstractContextManager[None]:
-        return _ALREADY_ACTING if self._is_collecting else evaluation_mode(self.acting_policy)
+        return contextlib.nullcontext() if self._is_collecting else evaluation_mode(self.acting_policy)
 
     @classmethod
     def _check_spaces(cls, observation_space: Space, action_space: Space) -> None:

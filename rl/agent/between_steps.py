@@ -15,10 +15,11 @@ from rl.compiling.bytecode import ITEM, names_in
 
 CALLS = {"collect": ["act"], "update": ["batches", "_moved_too_far", "take_gradient_step"]}
 HARMLESS = {
-    "collect": {"_collecting", "data", "rollout", "peers", "size"},
+    "collect": {"_collecting", "data", "rollout", "step_until_update", "peers", "size"},
     "act": {
-        *("_colored_noise", "sample", "generator", "_acting", "_acting_policy", "acting_policy", "act"),
-        *("data", "collector", "is_live", "_act_in_rollout"),
+        *("_colored_noise", "sample", "generator", "_acting", "_acts_in_a_graph", "acting_policy", "act"),
+        *("_act_in_rollout", "data", "random_steps_left", "random_actions", "actions", "to_env", "_explored"),
+        *("type", "require_mask_support"),
     },
     "update": {
         *(*CALLS["update"], "config", "current", "record", "report", "finish_update", "setdefault", "append"),

@@ -12,7 +12,7 @@ from rl.agent.core import AnyCore
 from rl.common.validation import require
 from rl.compiling.backend import obstacle
 from rl.compiling.bytecode import digest_of_code
-from rl.compiling.compiler import ACTING, Compiler
+from rl.compiling.compiler import DATA_STEPS, Compiler
 from rl.compiling.numbers import this_thread
 
 Method = TypeVar("Method", bound=Callable[..., Any])
@@ -48,7 +48,7 @@ def make_compiler(agent: AnyCore) -> Compiler:
 
 def has_compilable_step(algo: type[AnyCore]) -> bool:
     members = [item for parent in algo.__mro__ for item in vars(parent).items()]
-    return any(hasattr(member, "is_compilable") and name != ACTING for name, member in members)
+    return any(hasattr(member, "is_compilable") and name not in DATA_STEPS for name, member in members)
 
 
 def compiler_of(agent: AnyCore) -> Compiler | None:
@@ -73,11 +73,25 @@ def compiled_if_it_pays(algo: type[AnyCore], config: Any, steps: int, device: to
 
 
 def fit_compiler_to_data(agent: AnyCore) -> None:
+    collector = agent.data.collector
+    agent._is_live, agent._simulator_step = collector.is_live, collector.traceable_step
     if (compiler := agent._compiler) is not None:
         compiler.forget_graphs()
         # Whole episodes leave a last batch of any size, and each size would need a graph.
         compiler.only_rows = (agent.config.batch_size or 0) if agent.data.period is None else None
-        agent.data.collector.before_reset = compiler.build_waiting
+        collector.before_reset = compiler.build_waiting
+        collector.step_in_one_graph = collector.traceable_step and functools.partial(_in_one_graph, agent)
+
+
+def simulator_step(agent: AnyCore, *position: Any) -> Any:
+    return agent._simulator_step(*position)
+
+
+def _in_one_graph(agent: AnyCore, *position: Any) -> Any:
+    """None leaves acting and the simulator's step to be taken one after the other."""
+    if agent._compiler is None or not agent._acts_in_a_graph():
+        return None
+    return agent._compiler.call(simulator_step, agent, position, {}, or_none=True)
 
 
 def _must_wait(agent: AnyCore) -> bool:

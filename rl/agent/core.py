@@ -33,7 +33,8 @@ class AgentCore(Generic[ConfigT, PolicyT]):
     """What this class saves, beside what its parents do. It is an error if one of these can't be saved."""
     unsaved_attributes: ClassVar[tuple[str, ...]] = (
         *("config", "device", "networks", "peers", "env", "unsaved_attributes", "_own_env", "_acting_policy"),
-        *("_records", "_is_collecting", "_built", "_bare_policy", "_changed_settings"),
+        *("_records", "_is_collecting", "_built", "_bare_policy", "_changed_settings", "_simulator_step"),
+        "_is_live",
     )
     """What this class doesn't save, beside what its parents don't."""
     learns_from_demos: ClassVar[bool] = False
@@ -55,6 +56,7 @@ class AgentCore(Generic[ConfigT, PolicyT]):
     _data_seed: int
     _acting_policy: PolicyT | None
     _compiler: Compiler | None
+    _simulator_step: Any
     _random_state: Any
     _built: Any
     _bare_policy: Any
@@ -63,6 +65,7 @@ class AgentCore(Generic[ConfigT, PolicyT]):
     """How many times `set_env` has been called."""
     schedule_start = 0
     """The value of `steps` from which schedules count."""
+    _is_live = False
     _attached_demos: DemoBuffer | None = None
     _warm_start_state: dict[str, Any] | None = None
     _colored_noise: ColoredNoise | None = None
@@ -90,6 +93,10 @@ class AgentCore(Generic[ConfigT, PolicyT]):
     @acting_policy.setter
     def acting_policy(self, policy: PolicyT) -> None:
         self._acting_policy = None if policy is self.policy else policy
+
+    def _acts_in_a_graph(self) -> bool:
+        """Recording a step would stall a live game's actor, or one beside a background learner."""
+        return self._acting_policy is None and not self._is_live
 
     def current(self, setting: float | Schedule) -> float:
         raise NotImplementedError

@@ -12,6 +12,7 @@ from torch import Tensor
 
 from rl.agent.agent import Agent, AgentConfig, PolicyT
 from rl.agent.checks import only_with
+from rl.agent.compiled import compilable
 from rl.agent.demos import with_demo_transitions
 from rl.agent.mask_support import require_mask_support
 from rl.agent.warm_start import with_detours
@@ -152,12 +153,24 @@ class OffPolicyAgent(Agent[ConfigT, PolicyT]):
         if masks:
             algo: type = type(self)
             require_mask_support(algo)
-        policy = self.acting_policy
         if self.data.random_steps_left:
-            return {"action": policy.actions.to_env(self.random_actions(**masks))}
+            return {"action": self.acting_policy.actions.to_env(self.random_actions(**masks))}
         with self._acting():
-            actions = with_detours(self, self.explore(policy.features(obs), **masks), **masks)
-            return {"action": policy.actions.to_env(actions)}
+            return self._act_in_rollout(obs, masks) if self._acts_in_a_graph() else self._explored(obs, masks)
+
+    def _acts_in_a_graph(self) -> bool:
+        is_frozen = self._warm_start_state is not None and self._warm_start_state["frozen"]
+        return not (self.data.random_steps_left or is_frozen) and super()._acts_in_a_graph()
+
+    @compilable
+    def _act_in_rollout(self, obs: Tree, masks: Batch) -> Batch:
+        return {"action": self.policy.actions.to_env(self.explore(self.policy.features(obs), **masks))}
+
+    def _explored(self, obs: Tree, masks: Batch) -> Batch:
+        policy = self.acting_policy
+        return {
+            "action": policy.actions.to_env(with_detours(self, self.explore(policy.features(obs), **masks), **masks))
+        }
 
     def random_actions(self, action_mask: Tensor | None = None) -> Tensor:
         """A uniformly random action for each environment, in the network's units, of those that the mask allows."""

@@ -144,9 +144,8 @@ class OnPolicyAgent(Agent[ConfigT, ActorCritic]):
         """The data manager's `act_fn`."""
         noise = () if self._colored_noise is None else (self._colored_noise.sample(self.generator),)
         with self._acting():
-            if self._acting_policy is None and not self.data.collector.is_live:
+            if self._acts_in_a_graph():
                 return self._act_in_rollout(obs, state, action_mask, *noise)
-            # Recording a step would stall this actor.
             return self.acting_policy.act(obs, state, action_mask, self.generator, *noise)
 
     def finish_update(self, **extra: float) -> dict[str, float]:

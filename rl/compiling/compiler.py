@@ -18,7 +18,7 @@ from rl.compiling.dependencies import CONSTANTS
 from rl.compiling.graph import NotCompilable, reason_for
 from rl.compiling.program import ChangesPythonState, NeedsEagerStep, Program, Runner, Usage
 
-ACTING = "_act_in_rollout"
+DATA_STEPS = {"_act_in_rollout", "simulator_step", "_prepared"}  # which every agent of its family has
 MOST_GRAPHS = 8  # for one method in one environment
 MOST_PROGRAMS = 8
 MANY_RECORDINGS = 30
@@ -57,7 +57,10 @@ class Compiler:
         self._called: set[str] = set()
         self._steady_period: object = None
 
-    def call(self, method: Callable[..., Any], agent: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    def call(
+        self, method: Any, agent: Any, args: tuple[Any, ...], kwargs: dict[str, Any], or_none: bool = False
+    ) -> Any:
+        """With `or_none`, a step that has no graph is not run, and the caller takes it in smaller ones."""
         name = method.__qualname__
         tensors: list[Tensor] = []
         self._called.add(method.__name__)
@@ -65,8 +68,11 @@ class Compiler:
             self.compiled_calls += 1
             program.usage.calls += 1
             return program.run(tensors, args)
-        if name in self._refusals:
-            self._warn_once(name, f"{name} is not compiled, because {self._refusals[name]}. It runs eagerly")
+        if name in self._refusals and name not in self._warned:
+            subject, instead = (name, "It runs eagerly") if not or_none else ("the simulator's step", "Acting still is")
+            self._warn_once(name, f"{subject} is not compiled, because {self._refusals[name]}. {instead}")
+        if or_none:
+            return None
         self._steady_period = self._steady_period and object()  # an eager step may change anything
         return method(agent, *args, **kwargs)
 
@@ -117,7 +123,7 @@ class Compiler:
 
     def warn_if_unused(self) -> None:
         self._steady_period = None  # this is the end of an update, where a warm start may thaw the actor
-        if self._called <= {ACTING}:
+        if self._called <= DATA_STEPS:
             cure = "call take_gradient_step there, or a method of your own under @rl.algos.compilable"
             self._warn_once("unused", f"update() is not compiled, because it calls no compilable method: {cure}")
 

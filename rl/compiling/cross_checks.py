@@ -1,6 +1,7 @@
 """Holds a compiled step against the eager one, and against a new recording. Neither check leaves a trace."""
 
 import contextlib
+import copy
 import math
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -46,7 +47,7 @@ def require_same_as_eager(program: Program, step: Callable[..., Any], args: Any,
     noisy = _leave_out_noise(program, wanted, got)
 
     def agree(tolerance: float) -> bool:
-        return _agree(wanted["results"], got["results"], tolerance) and all(
+        return all(_agree(wanted[key], got[key], tolerance) for key in ("results", "carried")) and all(
             _agree(wanted["gradients"].get(key), got["gradients"].get(key), tolerance)
             and _are_close(wanted["tensors"][key], got["tensors"][key], tolerance, old)
             for key, old in zip(program.watch.tensors, before, strict=True)
@@ -64,12 +65,12 @@ def require_same_as_eager(program: Program, step: Callable[..., Any], args: Any,
 def copy_of(arguments: Any) -> Any:
     """With the same strides, which a compiled step takes for granted."""
 
-    def copy(tensor: Tensor) -> Tensor:
+    def copy_one(tensor: Tensor) -> Tensor:
         last = sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
         span = tensor.as_strided([last + 1 if tensor.numel() else 0], [1])
         return span.clone().as_strided(tensor.shape, tensor.stride())
 
-    return substitute(arguments, Tensor, copy)
+    return substitute(arguments, Tensor, copy_one)
 
 
 def _dry_run(program: Program, step: Callable[..., Any], arguments: Any, before: list[Tensor], device: Any) -> Any:
@@ -80,7 +81,10 @@ def _dry_run(program: Program, step: Callable[..., Any], arguments: Any, before:
     gradients = {key: tensor.grad for key, tensor in watch.tensors.items() if tensor.is_leaf}
     talks_to_ranks = any(operation.name == SUM_OVER_RANKS for operation in program.graph.operations)
     noted = this_thread.deferred = []
+    places, carried = program.carried.places, program.carried.values()
     try:
+        for (holder, key), copied in zip(places, copy.deepcopy(carried), strict=True):  # which share what those share
+            holder[key] = copied
         with watch.undone(), _same_draws(device), _Alone() if talks_to_ranks else contextlib.nullcontext():
             result = step(*args, **kwargs)
             numbers = [value for *_, value in watch.numbers()]
@@ -88,12 +92,15 @@ def _dry_run(program: Program, step: Callable[..., Any], arguments: Any, before:
         new = {key: watch.tensors[key].grad for key, old in gradients.items() if watch.tensors[key].grad is not old}
         outcome = {
             "results": [result, batches, instances(arguments, Tensor), numbers, [call[1:] for call in noted]],
+            "carried": program.carried.values(),
             "gradients": new,
             "tensors": dict(watch.tensors),
         }
         return substitute(outcome, Tensor, lambda tensor: tensor.detach().clone())
     finally:
         this_thread.deferred = None
+        for (holder, key), tensor in zip(places, carried, strict=True):
+            holder[key] = tensor
         for generator, state in zip(generators, states, strict=True):
             generator.set_state(state)
         for key, gradient in gradients.items():

@@ -100,6 +100,8 @@ class Search:
         return not ahead._depends_on_the_step
 
     def visit(self, value: Any, path: str) -> None:
+        if type(value) is Tensor:
+            self.watch.routes[id(value)] += 1
         if isinstance(value, CONSTANTS) or self._is_seen(value):
             return
         self._depends_on_the_step |= isinstance(value, Tensor | torch.Generator)

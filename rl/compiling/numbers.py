@@ -28,6 +28,8 @@ class Recording(Protocol):
 
     def number_input(self, compute: Callable[[], float], value: float) -> Tensor: ...
 
+    def fetched(self, fetch: Callable[[], Tensor]) -> Tensor: ...
+
 
 class _ThisThread(threading.local):
     recording: Recording | None = None

@@ -10,6 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from rl.compiling.carried import Carried, require_no_lost_sharing, storage_of
 from rl.compiling.dependencies import CONSTANTS
 from rl.compiling.graph import NotCompilable, instances, substitute
 from rl.compiling.numbers import MOST_NUMBERS, Number, this_thread
@@ -65,6 +66,10 @@ class Program:
                 marks = list(watch.marks.values())
                 gradients = [(tensor, tensor.grad) for tensor, _, mark in marks if tensor.grad is not mark]
                 writes = watch.remove_stand_ins()
+                places = watch.replaced_tensors()
+                replacements = [(holder, key, holder[key]) for holder, key, _ in places]
+                for holder, key, old in places:
+                    holder[key] = old
                 _require_no_lasting_change(watch, writes)
                 _require_no_gradient((result, args), [tensor for tensor, *_ in marks if tensor.requires_grad])
         finally:
@@ -79,16 +84,27 @@ class Program:
         self._result = later(result)
         self._edits = [(index, later(args[index])) for index, old in batches.items() if _differs(old, args[index])]
         self._calls = [(call, later(arguments), later(keywords)) for call, arguments, keywords in recorder.afterwards]
-        self._writes = [(holder, key, later(value)) for holder, key, value in writes]
+        self._writes = [(holder, key, later(value)) for holder, key, value in writes + replacements]
         self._gradients = [(tensor, -1 if grad is None else recorder.output(grad).index) for tensor, grad in gradients]
         self._validities = [recorder.output(each).index for each in recorder.validities]
-        self.graph = recorder.finish()
+        self.carried = self._carry(places, [new for *_, new in replacements], recorder)
+        self.graph = recorder.finish(self.carried.inputs)
         self._remembered = recorder.remembered
         self._conditions, self._numbers, self._draws = recorder.conditions, recorder.numbers, recorder.draws
         self._number_values = np.zeros(MOST_NUMBERS)
         self._inputs = [torch.from_numpy(self._number_values)] * bool(self._numbers)
         self._inputs += [tensor.detach() for tensor in recorder.held]
         watch.watch_memory(recorder.held)
+
+    def _carry(self, places: list[Item], new: list[Tensor], recorder: "Recorder") -> Carried:
+        carried, changes = Carried(places, recorder.held), [(old, new[i]) for i, (*_, old) in enumerate(places)]
+        require_no_lost_sharing(changes, recorder.held, recorder.written)
+        self.watch.stop_watching(places)
+        if places:
+            recorder.conditions.append((carried.layouts, carried.layouts()))
+        if places and recorder.written & set(map(storage_of, recorder.held)):
+            recorder.conditions.append((carried.sharing, carried.sharing()))
+        return carried
 
     def holds(self, steady_period: object) -> bool:
         """Whether running the graph now does what the step would. Within one `steady_period`, only numbers change."""
@@ -120,6 +136,8 @@ class Program:
     def run(self, tensors: list[Tensor], args: Sequence[Any]) -> Any:
         """`tensors` are those in the step's `args`."""
         assert self.runner is not None
+        if self.carried.inputs:
+            tensors += self.carried.read()
         for draw in self._draws:
             tensors.append(draw())
         for index, compute in enumerate(self._numbers):

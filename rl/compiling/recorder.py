@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import sys
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -9,6 +10,7 @@ import torch
 from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from rl.compiling.carried import storage_of
 from rl.compiling.graph import (
     SUM_OVER_RANKS,
     Graph,
@@ -66,7 +68,7 @@ class Recorder(TorchDispatchMode):
         self._addresses: dict[int, int] = {}
         self._alive: list[Tensor] = []  # so that no id is used twice
         self._originals: list[tuple[Tensor, Tensor]] = []
-        self._written: set[int] = set()
+        self.written: set[int] = set()
         self._inputs: dict[str, list[Input]] = {"argument": [], "draw": [], "numbers": [], "held": []}
         self._number_values = torch.zeros(MOST_NUMBERS, dtype=torch.float64, device=device)
         for tensor in arguments:
@@ -89,6 +91,17 @@ class Recorder(TorchDispatchMode):
             self._number_values[len(self.numbers) - 1] = value
         return self._number_values[len(self.numbers) - 1]
 
+    def fetched(self, fetch: Callable[[], Tensor]) -> Tensor:
+        """An input that `fetch` gives before each run."""
+        tracer = sys.gettrace()
+        sys.settrace(None)  # it is no part of the step
+        with unrecorded():
+            values = fetch().clone()
+        sys.settrace(tracer)
+        self.draws.append(functools.partial(fetch))
+        self._add_input("draw", values, keep_original=False)
+        return values.clone()
+
     def assign_data(self, tensor: Tensor, data: Tensor) -> None:
         """`tensor.data = data`"""
         if id(tensor) in self._may_read:
@@ -106,16 +119,20 @@ class Recorder(TorchDispatchMode):
             self.graph.outputs.append(slot)
         return Slot(self.graph.outputs.index(slot))
 
-    def finish(self) -> Graph:
-        """The inputs are the arguments, the draws, the numbers if there are any, and the held tensors."""
+    def finish(self, carried: Sequence[Tensor]) -> Graph:
+        """The inputs are the arguments, the `carried` tensors, the draws, any numbers, and the other held tensors."""
+        passed = [tensor for tensor, _ in self._originals[: len(self._inputs["argument"])]] + list(carried)
+        for tensor in carried:
+            index = next(index for index, each in enumerate(self.held) if each is tensor)
+            self._inputs["argument"].append(self._inputs["held"].pop(index))
+            del self.held[index]
         self.graph.inputs = [entry for entries in self._inputs.values() for entry in entries]
         self.graph.passed_inputs = len(self.graph.inputs) - len(self.held)
-        arguments = self._originals[: len(self._inputs["argument"])]
-        self.graph.written_inputs = [i for i, (tensor, _) in enumerate(arguments) if _storage(tensor) in self._written]
+        self.graph.written_inputs = [i for i, tensor in enumerate(passed) if storage_of(tensor) in self.written]
         spans = sorted((*_span(tensor), index) for index, (tensor, _) in enumerate(self._originals) if tensor.numel())
         end = 0
         for start, stop, index in spans:
-            if start < end and _storage(self._originals[index][0]) in self._written:
+            if start < end and storage_of(self._originals[index][0]) in self.written:
                 raise NotCompilable("it changes a tensor that shares its memory with another: clone one of them")
             end = max(end, stop)
         return self.graph
@@ -145,8 +162,8 @@ class Recorder(TorchDispatchMode):
             raise NotCompilable(f"it changes the shape of a tensor that it is given or holds, with {function}")
         for parameter, value in zip(function._schema.arguments, args, strict=False):
             if parameter.alias_info is not None and parameter.alias_info.is_write:
-                self._written.update(map(_storage, instances(value, Tensor)))
-        self._written.update(map(_storage, instances(kwargs.get("out"), Tensor)))
+                self.written.update(map(storage_of, instances(value, Tensor)))
+        self.written.update(map(storage_of, instances(kwargs.get("out"), Tensor)))
         # Ranks record at different times, so nothing is sent now.
         result = args[0].clone() if str(function) == SUM_OVER_RANKS else function(*args, **kwargs)
         results = [self._new_slot(each) if isinstance(each, Tensor) else None for each in as_list(result)]
@@ -247,10 +264,6 @@ def _address(tensor: Tensor) -> int:
     if tensor.layout != torch.strided:
         raise NotCompilable("it uses a sparse tensor")
     return tensor.data_ptr()
-
-
-def _storage(tensor: Tensor) -> int:
-    return tensor.untyped_storage().data_ptr()
 
 
 def _span(tensor: Tensor) -> tuple[int, int]:

@@ -14,13 +14,15 @@ LIFTED_MATH = types.SimpleNamespace(
 
 
 class Data:
-    """The agent's data manager. Its numbers can be read, and the rest is refused."""
+    """The agent's data manager. Its numbers and `starting` can be read, and the rest is refused."""
 
     def __init__(self, data: Any) -> None:
         vars(self)["_data"] = data
 
     def __getattr__(self, name: str) -> Any:
-        data = self._data
+        data, recording = self._data, this_thread.recording
+        if recording is not None and name == "starting":
+            return recording.fetched(data.starting_flags)
         if this_thread.recording is not None and type(getattr(data, name)) not in (int, float):
             raise NotCompilable(f"it uses self.data.{name}")
         return changing(lambda: getattr(data, name))

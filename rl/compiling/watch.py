@@ -3,7 +3,7 @@
 import contextlib
 import functools
 import operator
-from collections import deque
+from collections import Counter, deque
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -21,6 +21,7 @@ class Watch:
 
     def __init__(self) -> None:
         self.tensors: dict[int, Tensor] = {}
+        self.routes: Counter[int] = Counter()  # how many times each tensor was come upon
         self.generators: list[torch.Generator] = []
         self.optimizers: list[torch.optim.Optimizer] = []
         self.marks: dict[int, tuple[Tensor, Tensor | None, Tensor | None]] = {}
@@ -108,6 +109,22 @@ class Watch:
             tensor.grad = gradient
         self._stand_ins, self.marks = {}, {}
         return writes
+
+    def replaced_tensors(self) -> list[Item]:
+        """The places where the step has put a like tensor, and the old ones, which must be known from nowhere else."""
+        places = [
+            (holder, key, old)
+            for holder, key, old in self._items.values()
+            if type(old) is Tensor and isinstance(holder, dict) and _is_like(holder.get(key), old)
+        ]
+        counts = Counter(id(old) for *_, old in places)
+        return [place for place in places if counts[id(place[2])] == self.routes[id(place[2])]]
+
+    def stop_watching(self, places: list[Item]) -> None:
+        for holder, key, old in places:
+            del self._items[id(holder), key]
+            self.tensors.pop(id(old), None)
+            self._attributes.pop((id(old), "requires_grad"), None)
 
     def numbers(self) -> list[Item]:
         return [(holder, key, holder.get(key)) for holder, key, _ in self._numbers.values()]
@@ -205,6 +222,12 @@ def _item(holder: Any, key: Any) -> Any:
     if isinstance(holder, list | deque):
         return holder[key] if key < len(holder) else _ABSENT
     return holder.get(key, _ABSENT)
+
+
+def _is_like(new: Any, old: Tensor) -> bool:
+    if type(new) is not Tensor or new is old or new.requires_grad or old.requires_grad:
+        return False
+    return (new.shape, new.dtype, new.device) == (old.shape, old.dtype, old.device)
 
 
 def _is_mode(holder: Any, key: Any) -> bool:

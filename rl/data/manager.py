@@ -4,12 +4,13 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any, ClassVar, Self, TypeAlias
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from rl.common.machine import Device, resolve_device
 from rl.common.settings import Count, Natural, checked
-from rl.common.tree import Batch, tree_map
+from rl.common.tree import Batch, to_tensors, tree_map
 from rl.common.validation import require
 from rl.data.attributes import changeable, fixed
 from rl.data.collect.acting import ActFn
@@ -85,6 +86,13 @@ class DataManager:
     def starting(self) -> Any:
         """The lanes whose next step is the first of an episode: a list, or with a batched environment flags."""
         return self.collector.starting
+
+    def starting_flags(self) -> Tensor:
+        """`starting`, always as flags on the device."""
+        if isinstance(starting := self.starting, Tensor):
+            return starting
+        flags: Tensor = to_tensors(np.array([lane in starting for lane in range(self.nenv)]), self.device)
+        return flags
 
     @property
     def period(self) -> int | None:

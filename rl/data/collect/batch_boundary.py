@@ -55,6 +55,7 @@ class BatchBoundary:
 
     def __init__(self, boundary: Boundary, env: BatchedVecEnv, device: torch.device) -> None:
         self._choices, self._env, self._device, self._count = boundary.choices, env, device, env.num_envs
+        self._takes_tensors = env.properties.device is not None
         self._example_obs = to_tensors(zeros(env.single_observation_space, self._count), device)
         self._host_actions = zeros(env.single_action_space, self._count)
         self._example_action = to_tensors(self._host_actions, device)
@@ -67,8 +68,9 @@ class BatchBoundary:
         if not (isinstance(self._example_action, Tensor) and isinstance(actions, Tensor)):
             require_action_parts(actions, self._env.single_action_space)
         legal = tree_map(_legal, self._example_action, actions, *self._bounds)
-        if self._env.properties.device is not None:
-            return legal
+        return legal if self._takes_tensors else self._as_arrays(legal)
+
+    def _as_arrays(self, legal: Tree) -> Tree:
         return tree_map(lambda like, leaf: leaf.numpy().astype(like.dtype, copy=False), self._host_actions, legal)
 
     def read_outcome(self, outcome: Outcomes) -> tuple[Tree, Tensor, Tensor, Tensor]:

@@ -122,6 +122,10 @@ class GymnasiumVecEnv(BatchedVecEnv):
             if final is None or all(isinstance(leaf, torch.Tensor) for leaf in leaves(final)):
                 infos = BatchInfos(last_infos(batched, terminated, truncated, info_keys))
                 return Outcomes(obs, reward, terminated, truncated, infos, now, self._encodable(final))
+        return self._with_finals_by_lane(Outcomes(obs, reward, terminated, truncated, now, now), batched)
+
+    def _with_finals_by_lane(self, outcome: Outcomes, batched: Any) -> Outcomes:
+        obs, reward, terminated, truncated, now, *_ = outcome
         ended = np.flatnonzero(np.logical_or(*on_host((terminated, truncated)))).tolist()
         final, finals = to_numpy(obs) if ended else obs, {}
         for lane in ended:
