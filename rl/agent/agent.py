@@ -198,11 +198,14 @@ class Agent(AgentCore[ConfigT, PolicyT]):
         """Adam for these parameters or groups, with the config's optimiser settings, in step with any other ranks."""
         return make_adam(self, parameters, eps)
 
-    @after_the_graph
     def record(self, **values: Tensor | float) -> None:
         """Note values, whose means `report` returns. Unlike `.item()`, this doesn't wait for the device."""
+        self._keep({name: each.detach().clone() if isinstance(each, Tensor) else each for name, each in values.items()})
+
+    @after_the_graph
+    def _keep(self, values: dict[str, Any]) -> None:
         for name, value in values.items():
-            self._records[name].append(value.detach().clone() if isinstance(value, Tensor) else torch.tensor(value))
+            self._records[name].append(value if isinstance(value, Tensor) else torch.tensor(value))
 
     def report(self, **extra: float) -> dict[str, float]:
         """The metrics of an update: the means of what was recorded, `extra` and `lr`."""
@@ -212,8 +215,8 @@ class Agent(AgentCore[ConfigT, PolicyT]):
             advance_warm_start(self, self._warm_start_state)
         if self._acting_policy is None:
             self.data.collector.settle()
-        records, self._records = self._records, defaultdict(list)
-        metrics = {name: _mean(values) for name, values in records.items()}
+        metrics = {name: _mean(values) for name, values in self._records.items()}
+        self._records.clear()
         for name, value in metrics.items():
             if not math.isfinite(value):
                 raise DivergenceError(

@@ -15,7 +15,8 @@ from rl.compiling.bytecode import ITEM, names_in
 
 CALLS = {"collect": ["act"], "update": ["batches", "_moved_too_far", "take_gradient_step"]}
 HARMLESS = {
-    "collect": {"_collecting", "data", "rollout", "step_until_update", "peers", "size"},
+    "collect": {"_collecting", "data", "rollout", "step_until_update", "peers", "size"}
+    | {"_compiler", "runs_only_graphs", "_acts_in_a_graph", "contextlib", "nullcontext"},
     "act": {
         *("_colored_noise", "sample", "generator", "_acting", "_acts_in_a_graph", "acting_policy", "act"),
         *("_act_in_rollout", "data", "random_steps_left", "random_actions", "actions", "to_env", "_explored"),
@@ -38,12 +39,14 @@ HARMLESS = {
             "_gradient_steps_due",
             "steps",
             "_set_waiting_priorities",
+            "_prepared",
+            "_reward_factor",
         ),
         *("_config_of_split", "_split", "gradient_steps", "to_tensors", "rows_as_batch", "_draw", "_training_rows"),
     },
     "_moved_too_far": {"config", "target_kl", "peers", "mean", "_kl_on_batch", "item"},
 }
-MAY_BE_ASSIGNED = {"updates", "steps", ITEM}
+MAY_BE_ASSIGNED = {"updates", "steps", "_reward_factor", ITEM}
 
 
 def checking_once(name: str, method: Callable[..., Any]) -> Callable[..., Any]:

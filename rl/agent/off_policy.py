@@ -1,5 +1,6 @@
 """What the replay algorithms have in common: random warm-up, and batches ready for the networks."""
 
+import contextlib
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -91,6 +92,7 @@ class OffPolicyAgent(Agent[ConfigT, PolicyT]):
     """Has a replay buffer in `data`. A subclass is laid out like `SAC`: it explores, and learns from `batches`."""
 
     saved_attributes: ClassVar[tuple[str, ...]] = ("updates", "_learned_until")
+    unsaved_attributes: ClassVar[tuple[str, ...]] = ("_reward_factor",)
     learns_from_demos = replays = True
     data: ReplayBufferDataManager
     updates = 0
@@ -140,7 +142,9 @@ class OffPolicyAgent(Agent[ConfigT, PolicyT]):
         return data
 
     def collect(self) -> int:
-        with self._collecting():
+        # A graph has evaluation mode built in, and switching costs as much as running it.
+        is_in_graph = self._compiler is not None and self._compiler.runs_only_graphs and self._acts_in_a_graph()
+        with contextlib.nullcontext() if is_in_graph else self._collecting():
             return self.data.step_until_update(check=False) * self.peers.size
 
     def explore(self, features: Tree) -> Tensor:
@@ -155,8 +159,7 @@ class OffPolicyAgent(Agent[ConfigT, PolicyT]):
             require_mask_support(algo)
         if self.data.random_steps_left:
             return {"action": self.acting_policy.actions.to_env(self.random_actions(**masks))}
-        with self._acting():
-            return self._act_in_rollout(obs, masks) if self._acts_in_a_graph() else self._explored(obs, masks)
+        return self._act_in_rollout(obs, masks) if self._acts_in_a_graph() else self._explored(obs, masks)
 
     def _acts_in_a_graph(self) -> bool:
         is_frozen = self._warm_start_state is not None and self._warm_start_state["frozen"]
@@ -164,13 +167,14 @@ class OffPolicyAgent(Agent[ConfigT, PolicyT]):
 
     @compilable
     def _act_in_rollout(self, obs: Tree, masks: Batch) -> Batch:
-        return {"action": self.policy.actions.to_env(self.explore(self.policy.features(obs), **masks))}
+        with self._acting():
+            return {"action": self.policy.actions.to_env(self.explore(self.policy.features(obs), **masks))}
 
     def _explored(self, obs: Tree, masks: Batch) -> Batch:
         policy = self.acting_policy
-        return {
-            "action": policy.actions.to_env(with_detours(self, self.explore(policy.features(obs), **masks), **masks))
-        }
+        with self._acting():
+            actions = with_detours(self, self.explore(policy.features(obs), **masks), **masks)
+            return {"action": policy.actions.to_env(actions)}
 
     def random_actions(self, action_mask: Tensor | None = None) -> Tensor:
         """A uniformly random action for each environment, in the network's units, of those that the mask allows."""
@@ -214,23 +218,28 @@ class OffPolicyAgent(Agent[ConfigT, PolicyT]):
         `discount` is the factor on the value of `next_obs`: 0 where the episode terminated. With masks, batches have
         `action_mask` and `next_action_mask`.
         """
-        policy, reward_scale = self.policy, self._reward_scale()
+        policy, self._reward_factor = self.policy, self._reward_scale()
         if policy.normalizer.enabled:
             for obs in self.data.new_observations(reader="agent"):
                 policy.normalizer.update(obs, self.peers)
         if self.data.collector.mask is not None:
             self._note_masks()
         for _ in range(self._gradient_steps_due()):
-            batch = self._sample()
-            batch["obs"], batch["next_obs"] = (policy.normalizer(batch["obs"]), policy.normalizer(batch["next_obs"]))
-            batch["action"] = policy.actions.from_env(batch["action"])
-            if reward_scale != 1:
-                batch["reward"] = reward_scale * batch["reward"]
-            if "discount" not in batch:
-                batch["discount"] = self.data.gamma * (1 - batch["terminated"])
+            batch = self._prepared(self._sample())
             self.updates += 1
             yield batch
         self._set_waiting_priorities()
+
+    @compilable
+    def _prepared(self, batch: Batch) -> Batch:
+        policy, batch = self.policy, dict(batch)
+        batch["obs"], batch["next_obs"] = policy.normalizer(batch["obs"]), policy.normalizer(batch["next_obs"])
+        batch["action"] = policy.actions.from_env(batch["action"])
+        if self.config.reward_scale != 1:
+            batch["reward"] = self._reward_factor * batch["reward"]
+        if "discount" not in batch:
+            batch["discount"] = self.config.gamma * (1 - batch["terminated"])
+        return batch
 
     def require_room_to_learn(self) -> None:
         needed = self.config.batch_size * (2 * self._row_bytes() + 32 * self.data.n_step)

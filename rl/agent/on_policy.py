@@ -113,7 +113,7 @@ class OnPolicyAgent(Agent[ConfigT, ActorCritic]):
         config = self.config
         sequence_length = config.sequence_length if config.memory else 1
         self._make_colored_noise(self.policy.actions.size)
-        return RolloutDataManager(
+        data = RolloutDataManager(
             self.env,
             self.act,
             self.device,
@@ -135,6 +135,9 @@ class OnPolicyAgent(Agent[ConfigT, ActorCritic]):
             reward_fn=self._own_rewards,
             stagger_episodes=config.stagger_episodes,
         )
+        if config.compile and data.collector.traceable_step:  # in that graph the critic costs next to nothing
+            self.policy.scores_while_acting = True
+        return data
 
     def collect(self) -> int:
         with self._collecting():

@@ -35,11 +35,15 @@ class GlobalRandomState:
                 self._states[kind] = state[kind].cpu().clone()
 
     def _global_state(self, kind: str) -> torch.Tensor:
-        return torch.get_rng_state() if kind == "cpu" else torch.get_device_module(kind).get_rng_state(self._device)
+        return (
+            torch.default_generator.get_state()
+            if kind == "cpu"
+            else torch.get_device_module(kind).get_rng_state(self._device)
+        )
 
     def _set_global_state(self, kind: str, state: torch.Tensor) -> None:
         if kind == "cpu":
-            torch.set_rng_state(state)
+            torch.default_generator.set_state(state)
         else:
             torch.get_device_module(kind).set_rng_state(state, self._device)
 

@@ -9,7 +9,7 @@ from rl.agent.core import AnyCore
 from rl.common.schedule_values import held_to_range
 from rl.common.settings import Schedule, schedule_bounds
 from rl.common.validation import require
-from rl.compiling.numbers import Number, changing, lifted, this_thread
+from rl.compiling.numbers import Number, changing, constant, lifted, this_thread
 
 _bounds: Callable[[type, str], tuple[float, float]] = functools.cache(schedule_bounds)
 
@@ -18,7 +18,7 @@ def current_value(agent: AnyCore, setting: float | Schedule) -> float:
     if isinstance(setting, Number):  # an attribute that is being recorded already
         return setting
     if not callable(setting):
-        value: float = changing(lambda: setting)
+        value: float = constant(setting)
     elif this_thread.recording is None or (_names_of(agent, setting) and this_thread.recording.can_run_first(setting)):
         value = changing(lambda: _held(agent, setting, setting(agent.steps - agent.schedule_start)))
     else:  # it may read the step's own values, so it is recorded with the step

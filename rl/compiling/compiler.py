@@ -121,6 +121,11 @@ class Compiler:
         finally:
             self._steady_period = None
 
+    @property
+    def runs_only_graphs(self) -> bool:
+        """Whether this is such a stretch, and no step has been refused."""
+        return self._steady_period is not None and not self._refusals
+
     def warn_if_unused(self) -> None:
         self._steady_period = None  # this is the end of an update, where a warm start may thaw the actor
         if self._called <= DATA_STEPS:

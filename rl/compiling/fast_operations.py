@@ -16,7 +16,7 @@ from rl.common.processor import cpu_description
 THIN = 8
 ONEDNN_FROM = 2_000_000  # multiplications; below this, the cost of calling oneDNN outweighs its speed
 # Not allow_stack_allocation: with it, each run overwrites the outputs of the one before.
-OPTIONS = {"cpp.enable_floating_point_contract_flag": "fast"}
+OPTIONS = {"cpp.enable_floating_point_contract_flag": "fast", "force_pointwise_cat": True}
 
 
 def product(left: Tensor, right: Tensor, bias: Tensor | None = None) -> Tensor:
@@ -65,12 +65,13 @@ def _call_onednn(inputs: Any, weight: Any) -> Any:
 
 
 def tanh(x: Tensor) -> Tensor:
-    """Through exp, which is several times faster. Near 0 that form cancels, and the Taylor series takes over."""
+    """A minimax ratio of polynomials, which needs no call of exp. It is within 7e-7 of the true value, relatively."""
     if x.dtype != torch.float32:
         return x.tanh()
-    square = x * x
-    series = x * (1 + square * (-1 / 3 + square * (2 / 15 + square * (-17 / 315 + square * (62 / 2835)))))
-    return _stored(torch.where(square < 0.0625, series, 1 - 2 / ((2 * x).exp() + 1)))
+    s = x * x
+    above = 1 + s * (0.133839805 + s * (3.49899634e-3 + s * (2.0661267e-5 + s * 1.34198283e-8)))
+    below = 1 + s * (0.46717302 + s * (2.58902074e-2 + s * (3.29103881e-4 + s * 7.80473195e-7)))
+    return _stored(torch.where(s > 7.5**2, torch.where(x > 0, 1.0, -1.0), x * above / below))
 
 
 def scatter_add(base: Tensor, dim: int, index: Tensor, values: Tensor) -> Tensor:

@@ -43,6 +43,9 @@ this_thread = _ThisThread()
 class Number:
     """Either `compute` gives it in Python, or it came from `tensor.item()` and stays in the graph as `tensor`."""
 
+    is_constant = False
+    """It is an input all the same, so that runs with other values share the graph."""
+
     def __init__(self, value: Any, compute: Callable[[], Any] | None = None, tensor: Tensor | None = None) -> None:
         self.value, self.compute, self.tensor = value, compute, tensor
 
@@ -55,7 +58,8 @@ class Number:
         if this_thread.recording is not None:
             if self.compute is None:
                 raise NotCompilable(DEPENDS_ON_A_TENSOR)
-            this_thread.recording.conditions.append((self.compute, self.value))
+            if not self.is_constant:
+                this_thread.recording.conditions.append((self.compute, self.value))
         return self.value
 
     def as_tensor(self) -> Tensor:
@@ -63,7 +67,7 @@ class Number:
         if self.tensor is None:
             assert this_thread.recording is not None and self.compute is not None
             self.tensor = this_thread.recording.number_input(self.compute, self.value)
-            this_thread.recording.conditions.append((_apply(_is_float, self).compute, _is_float(self.value)))
+            _apply(_is_float, self).fixed()
             if not _is_float(self.value):
                 self.tensor = self.tensor.long()
         return self.tensor
@@ -115,6 +119,8 @@ def _apply(operation: Callable[..., Any], *operands: Any) -> Any:
         tensors = [each.as_tensor().double() if type(each) is Number else each for each in operands]
         tensor = operation(*tensors)
         return Number(value, tensor=tensor if isinstance(value, float) else tensor.long())
+    if all(type(each) is not Number or each.is_constant for each in operands):
+        return constant(value)
     parts: list[Any] = [each.compute if type(each) is Number else _constant(each) for each in operands]
     if len(parts) == 2:
         left, right = parts
@@ -216,3 +222,12 @@ def changing(compute: Callable[[], float]) -> Any:
         raise NotCompilable(f"a schedule gives a {type(value).__name__}, not a number")
     recording.remembered.append(remembered := functools.cache(compute))
     return Number(value.item() if isinstance(value, np.number) else value, remembered)
+
+
+def constant(value: Any) -> Any:
+    """A number that stays as it is for as long as the graph is used."""
+    if this_thread.recording is None:
+        return value
+    number = Number(value.item() if isinstance(value, np.number) else value, _constant(value))
+    number.is_constant = True
+    return number

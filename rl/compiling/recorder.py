@@ -38,6 +38,13 @@ IN_PLACE_DRAWS = {
     "geometric_",
 }
 FRESH_DRAWS = {"rand", "randn", "randint", "randperm", "normal", "rand_like", "randn_like", "randint_like"}
+# These give the same numbers, at a third of the cost.
+FILLED_BY = {
+    "rand": Tensor.uniform_,
+    "rand_like": Tensor.uniform_,
+    "randn": Tensor.normal_,
+    "randn_like": Tensor.normal_,
+}
 CHANNELS_LAST = {4: torch.channels_last, 5: torch.channels_last_3d}
 Draw = functools.partial[Tensor]
 
@@ -195,6 +202,8 @@ class Recorder(TorchDispatchMode):
         draw: Draw = functools.partial(
             getattr(Tensor, name) if name in IN_PLACE_DRAWS - {"random_"} else function, *args, **kwargs
         )
+        if fill := FILLED_BY.get(name):
+            draw = functools.partial(fill, _like_a_draw(function, args, kwargs), generator=generator)
         self.draws.append(draw)
         device = args[0].device if takes_shape else kwargs.get("device") or torch.device("cpu")
         source = generator or _default_generator(device)
@@ -248,6 +257,12 @@ def _never_draws(function: Any, args: Any, kwargs: dict[str, Any]) -> bool:
     """Attention is marked as random, for its dropout."""
     given = dict(zip((parameter.name for parameter in function._schema.arguments), args, strict=False)) | kwargs
     return "attention" in str(function) and not given.get("dropout_p")
+
+
+def _like_a_draw(function: Any, args: Any, kwargs: dict[str, Any]) -> Tensor:
+    make = torch.empty_like if function.overloadpacket.__name__.endswith("_like") else torch.empty
+    empty: Tensor = make(*args, **{key: value for key, value in kwargs.items() if key != "generator"})
+    return empty
 
 
 def _default_generator(device: torch.device) -> torch.Generator:

@@ -9,7 +9,7 @@ from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
 from rl.compiling.graph import NotCompilable, define_sum_over_ranks, instances, substitute
-from rl.compiling.numbers import DEPENDS_ON_A_TENSOR, Number, call_with_numbers, changing
+from rl.compiling.numbers import DEPENDS_ON_A_TENSOR, Number, call_with_numbers, constant
 from rl.compiling.recorder import Recorder, unrecorded
 
 aten = torch.ops.aten
@@ -111,7 +111,7 @@ def _adam(
 ) -> None:
     """torch's fused Adam, written out so that the compiler can fuse it with the rest."""
     beta1, beta2, decay = options["beta1"], options["beta2"], options["weight_decay"]
-    rate = changing(lambda: lr) if type(lr) is float else lr  # as an input, so that runs at any rate share a graph
+    rate = constant(lr) if type(lr) is float else lr  # as an input, so that runs at any rate share a graph
     step = torch.stack(steps).double()
     step_sizes = aten.unbind_copy.int((rate / (1 - beta1**step)).float())
     corrections = aten.unbind_copy.int((1 - beta2**step).rsqrt().float())

@@ -36,6 +36,8 @@ class Step:
     """False while it is on a simulator's device, where reading a value would wait. `Collector.settle` checks it."""
     has_final_obs: bool = True
     """If not, a simulator has reset too soon, and `next_obs` is `obs` where an episode ended."""
+    times: int = 1
+    """If more were asked for, it may be that many steps of all lanes, with their rows end to end and no `began`."""
 
     def without_faults(self) -> tuple["Step", Tensor]:
         """For one that is not checked yet: a copy with zeros for what is not finite, and the lanes that had any."""

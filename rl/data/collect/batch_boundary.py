@@ -1,5 +1,6 @@
 """Checks and converts what crosses between a batched environment and the learner, a whole batch at a time."""
 
+import math
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -46,8 +47,7 @@ class Unchecked(NamedTuple):
 
 
 def joined(rows: Sequence[Tensor]) -> Tensor:
-    """Of shape [time, lane]. One step alone is not copied."""
-    return rows[0][None] if len(rows) == 1 else torch.stack(list(rows))
+    return rows[0] if len(rows) == 1 else torch.cat(list(rows))
 
 
 class BatchBoundary:
@@ -136,11 +136,11 @@ class BatchBoundary:
         return converted
 
     def count_choices(self, unchecked: Sequence[Unchecked]) -> dict[int, int]:
-        taken = to_numpy(joined([each.step.outputs["action"] for each in unchecked])).reshape(len(unchecked), -1)
+        taken = to_numpy(joined([each.step.outputs["action"] for each in unchecked])).ravel()
         if unchecked[0].took_part is not None:  # then it is the only one
-            taken = taken[0, list(unchecked[0].step.lanes)]
+            taken = taken[list(unchecked[0].step.lanes)]
         lowest, highest = self._choice_range
-        counts = np.bincount((taken.round().clip(lowest, highest) - lowest).astype(np.int64).ravel()).tolist()
+        counts = np.bincount((taken.round().clip(lowest, highest) - lowest).astype(np.int64)).tolist()
         return {lowest + offset: count for offset, count in enumerate(counts) if count}
 
     def check(self, unchecked: Sequence[Unchecked], steps: int, ages: Array) -> None:
@@ -148,22 +148,23 @@ class BatchBoundary:
         # A sum is the cheapest way to see that all its terms are finite.
         trees = zip(*[_numbers(each.step) for each in unchecked], strict=True)
         columns = [column for tree in trees for column in _columns(tree) if column[0].is_floating_point()]
-        is_sound = torch.stack([joined(column).sum().to(self._device) for column in columns]).sum().isfinite()
+        sums = [joined(column).sum().to(self._device) for column in columns]
         if unchecked[0].mask_now is not None:
             masks: Any = [mask for each in unchecked for mask in (each.step.outputs["action_mask"], each.mask_now)]
-            is_sound &= self.has_legal_action(torch.cat(masks)).all()
-        if is_sound:
+            sums.append(self.has_legal_action(torch.cat(masks)).all().float().log())
+        if math.isfinite(sum(torch.stack(sums).tolist())):
             return
-        steps -= sum(len(each.step.lanes) for each in unchecked)
+        steps -= sum(len(each.step.lanes) * each.step.times for each in unchecked)
         for each in unchecked:
-            ages = ages + 1
-            for problem, is_bad in self._faults(each):
-                is_bad = is_bad.to(self._device) if each.took_part is None else is_bad.to(self._device) & each.took_part
-                for lane in is_bad.nonzero()[:1].flatten().tolist():
-                    if problem == NAN_ACTION:
-                        raise DivergenceError(NAN_ACTION)
-                    raise bad_step(lane, int(ages[lane]), steps, problem)
-            steps, ages = steps + len(each.step.lanes), ages * ~to_numpy(each.ended)
+            took_part = True if each.took_part is None else to_numpy(each.took_part)
+            faults = [(problem, to_numpy(rows).reshape(-1, self._count)) for problem, rows in self._faults(each)]
+            for time, ended in enumerate(to_numpy(each.ended).reshape(-1, self._count)):
+                for problem, is_bad in faults:
+                    for lane in np.flatnonzero(is_bad[time] & took_part)[:1].tolist():
+                        if problem == NAN_ACTION:
+                            raise DivergenceError(NAN_ACTION)
+                        raise bad_step(lane, int(ages[lane]) + 1, steps, problem)
+                steps, ages = steps + len(each.step.lanes), (ages + 1) * ~ended
 
     def _faults(self, each: Unchecked) -> Iterator[tuple[str, Tensor]]:
         if each.mask_now is not None:

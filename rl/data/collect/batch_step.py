@@ -16,8 +16,9 @@ from rl.envs.vector.batched import BatchedVecEnv, BatchInfos
 
 
 class Played(NamedTuple):
-    """The flags are the environment's, also for lanes that sit out."""
+    """One step, or several with their rows end to end. The flags are the environment's, also for lanes that sit out."""
 
+    obs: Tree
     outputs: Batch
     reward: Tensor  # in double precision, if it came so
     terminated: Tensor
@@ -26,12 +27,10 @@ class Played(NamedTuple):
     next_obs: Tree
     next_state: Tree
     next_mask: Tensor | None
+    mask_now: Tensor | None  # after any reset
     infos: Any
     has_final_obs: bool
-    # What the next step starts from.
-    obs: Tree
-    state: Tree
-    mask: Tensor | None
+    following: tuple[Tree, Tree, Tensor | None]  # the observations, state and mask that the next step starts from
 
 
 class BatchStepper:
@@ -51,9 +50,17 @@ class BatchStepper:
         self._observes_masks, self._wants_masks, self._info_keys = boundary.observes_masks, wants_masks, info_keys
         self._needs_state = needs_state(act_fn)
 
-    def step(self, obs: Tree, state: Tree, mask: Tensor | None) -> Played:
-        played = self.advance(obs, state, mask, self.ask(obs, state, mask), None)
-        return played._replace(infos=played.infos.as_given())
+    def steps(self, count: int, *position: Any) -> tuple[Played, Tensor]:
+        """`count` steps, and the lanes that ended in the last."""
+        steps: list[Played] = []
+        for _ in range(count):
+            played = self.advance(position[0], position[1], position[2], self.ask(*position), None)
+            steps.append(played._replace(infos=played.infos.as_given()))
+            position = played.following
+        if count == 1:
+            return steps[0], played.ended
+        columns = tree_map(lambda *rows: None if rows[0] is None else torch.cat(rows), *[each[:-2] for each in steps])
+        return Played._make([*columns, all(each.has_final_obs for each in steps), position]), played.ended
 
     def copies_of(self, tree: Tree) -> Tree:
         return tree_map(lambda leaf: leaf.detach().clone(), to_tensors(tree, self.device))
@@ -87,8 +94,8 @@ class BatchStepper:
                 raise BadOutput(LATE_MASK)
             last = self._last_mask(outcome.infos, next_obs, ended, mask_now) if self.resets_at_once else mask_now
             outputs["action_mask"], next_mask = mask, last | ~read.has_legal_action(last)[:, None]
-        following = next_obs, next_state, next_mask, outcome.infos, has_final_obs
-        return Played(outputs, reward, terminated, truncated, ended, *following, obs_now, state, mask_now)
+        results = reward, terminated, truncated, ended, next_obs, next_state, next_mask, mask_now, outcome.infos
+        return Played(obs, outputs, *results, has_final_obs, (obs_now, state, mask_now))
 
     def read_mask(self, infos: BatchInfos, obs: Tree, earlier: Tensor | None) -> Tensor | None:
         if not self._wants_masks:

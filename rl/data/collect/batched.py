@@ -42,7 +42,7 @@ class BatchCollector(Collector):
         self._stepper = BatchStepper(env, self.act_fn, self.device, self.boundary, self._wants_masks, self.info_keys)
         self._home, self._resets_at_once = self._stepper.home, self._stepper.resets_at_once
         self.can_defer = self._resets_at_once and env.properties.device is not None and not self.is_live
-        self.traceable_step = self._stepper.step if self.can_defer and env.may_be_plain_torch else None
+        self.traceable_step = self._stepper.steps if self.can_defer and env.may_be_plain_torch else None
         self.obs, self.running = to_tensors(self.obs, self._home), np.zeros(count, bool)
         self._fresh = np.zeros(count, bool)  # the lanes that are at an episode's first observation
         self._finished = np.zeros(count, bool)  # and those that are at its last
@@ -92,7 +92,7 @@ class BatchCollector(Collector):
         self.stopwatch.seconds["environment"] += perf_counter() - started
         return self.all_lanes if self.running.all() else self.running.nonzero()[0].tolist()
 
-    def step(self, lanes: Sequence[int] | None = None) -> Step:
+    def step(self, lanes: Sequence[int] | None = None, *, times: int = 1) -> Step:
         defers = lanes is None and self.can_defer
         try:
             if defers and self._all_run and self.holds_env:
@@ -101,11 +101,14 @@ class BatchCollector(Collector):
                 acting = self.start(self.all_lanes if lanes is None else lanes)
             self._all_run = defers = defers and len(acting) == len(self.running)
             started = acted = perf_counter()
-            if not (defers and self.step_in_one_graph and (played := self.step_in_one_graph(*self._position()))):
+            if defers and self.step_in_one_graph and (result := self.step_in_one_graph(times, *self._position())):
+                played, last_ended = result
+            else:
                 outputs = self._stepper.ask(*self._position())
                 acted = perf_counter()
                 played = self._stepper.advance(*self._position(), outputs, acting)
-            step = self._take(acting, played)
+                last_ended, times = played.ended, 1
+            step = self._take(acting, played, last_ended, times)
             if not defers:
                 self._follow(step, played)
             elif len(self._unchecked) >= MOST_UNCHECKED:
@@ -137,12 +140,14 @@ class BatchCollector(Collector):
         if self.boundary.is_discrete:
             for action, count in boundary.count_choices(unchecked).items():
                 self.action_counts[action] += count
-        rewards, endings = to_numpy((joined([each.reward for each in unchecked]), joined([e.ended for e in unchecked])))
-        for each, reward, ended, has_ends in zip(unchecked, rewards, endings, endings.any(1).tolist(), strict=True):
+        columns = joined([each.reward for each in unchecked]), joined([each.ended for each in unchecked])
+        rewards, endings = (to_numpy(column).reshape(-1, len(self.running)) for column in columns)
+        times = [(each, time) for each in unchecked for time in range(each.step.times)]
+        for (each, time), reward, ended, has_ends in zip(times, rewards, endings, endings.any(1).tolist(), strict=True):
             self._returns += reward
             self._lengths += 1
             if has_ends or each.took_part is not None or "episode_info" in each.step.infos:
-                self._list_episodes(each, ended)
+                self._list_episodes(each, time * len(ended), ended)
 
     def state_dict(self) -> dict[str, Any]:
         self.settle()
@@ -207,11 +212,11 @@ class BatchCollector(Collector):
         self._fresh |= lanes
         self._finished &= ~lanes
 
-    def _take(self, lanes: Sequence[int], played: Played) -> Step:
-        outputs, reward, terminated, truncated, ended, next_obs, next_state, next_mask, infos, has_final_obs = played[
-            :10
+    def _take(self, lanes: Sequence[int], played: Played, last_ended: Tensor, times: int) -> Step:
+        obs, outputs, reward, terminated, truncated, ended, next_obs, next_state, next_mask, mask_now, infos = played[
+            :11
         ]
-        began, self._began, took_part, state = self._began, ended, None, played.state
+        began, self._began, took_part, (self.obs, state, self.mask) = self._began, last_ended, None, played.following
         if len(lanes) < len(self.running):
             took_part = self._at_home(self.running)
             terminated, truncated, ended = terminated & took_part, truncated & took_part, ended & took_part
@@ -219,19 +224,14 @@ class BatchCollector(Collector):
             state = None if state is None else where_rows(took_part, state, tree_map(torch.zeros_like, state))
         infos = infos if type(infos) is BatchInfos else BatchInfos(infos)
         rounded = reward if reward.dtype is torch.float32 else reward.float()
-        step = Step(lanes, self.obs, outputs, rounded, terminated, truncated, next_obs, infos, began, ended)
-        step.next_state, step.next_mask, step.is_checked, step.has_final_obs = (
-            next_state,
-            next_mask,
-            False,
-            has_final_obs,
-        )
-        self._unchecked.append(Unchecked(step, reward, played.ended, took_part, played.mask))
-        self.obs, self.state, self.mask, self._has_stepped = played.obs, state, played.mask, True
-        self.steps += len(lanes)
+        flags = began if times == 1 else None, ended
+        step = Step(lanes, obs, outputs, rounded, terminated, truncated, next_obs, infos, *flags, next_state, next_mask)
+        step.is_checked, step.has_final_obs, step.times = False, played.has_final_obs, times
+        self._unchecked.append(Unchecked(step, reward, played.ended, took_part, mask_now))
+        self.state, self._has_stepped, self.steps = state, True, self.steps + times * len(lanes)
         return step
 
-    def _list_episodes(self, each: Unchecked, ended: Array) -> None:
+    def _list_episodes(self, each: Unchecked, first_row: int, ended: Array) -> None:
         step, returns, lengths = each.step, self._returns, self._lengths
         starts_anew, is_reported = ended, "episode_info" in step.infos
         if each.took_part is not None:
@@ -243,7 +243,7 @@ class BatchCollector(Collector):
         for lane, reward, length in scores:
             record = self._records.setdefault(lane, EpisodeRecord())
             record.reward, record.length = reward, length
-            self.episodes += record.finished_episodes(lane, step.infos[lane], ended[lane])
+            self.episodes += record.finished_episodes(lane, step.infos[first_row + lane], ended[lane])
         returns[starts_anew] = lengths[starts_anew] = 0
         if not step.has_final_obs and ended.any():
             self._note_lost_observations(step)

@@ -85,8 +85,11 @@ class Collector:
         """Begin an episode in those of `lanes` that are between episodes. Returns the lanes that can step."""
         raise NotImplementedError
 
-    def step(self, lanes: Sequence[int] | None = None) -> Step:
-        """Act in `lanes`. With None it is in all, and a simulator's step is left unchecked until `settle`."""
+    def step(self, lanes: Sequence[int] | None = None, *, times: int = 1) -> Step:
+        """Act in `lanes`. With None it is in all, and a simulator's step is left unchecked until `settle`.
+
+        A compiled simulator takes `times` steps, and anything else takes one.
+        """
         raise NotImplementedError
 
     def settle(self) -> None:

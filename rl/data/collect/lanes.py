@@ -72,7 +72,7 @@ class LaneCollector(Collector):
                 self._lateness.restart()
         return self._running_lanes(copies) if self._games else lanes
 
-    def step(self, lanes: Sequence[int] | None = None) -> Step:
+    def step(self, lanes: Sequence[int] | None = None, *, times: int = 1) -> Step:
         lanes = self.all_lanes if lanes is None else lanes
         if self._held_at != Ownership.latest_claim or not all(self.running) or self._games:
             lanes = self.start(lanes)

@@ -12,7 +12,7 @@ from torch import Tensor
 from rl.common.machine import Device, require_memory
 from rl.common.settings import Count, Fraction
 from rl.common.spaces import nbytes
-from rl.common.tree import Array, Batch, Tree, take, to_tensors
+from rl.common.tree import CPU, Array, Batch, Tree, take, to_tensors
 from rl.common.validation import require
 from rl.data.attributes import changeable
 from rl.data.collect.acting import ActFn
@@ -24,6 +24,7 @@ from rl.envs.ensure import EnvLike, ensure_vec_env
 from rl.nn.normalizers import CLIP, RunningNorm
 from rl.nn.ranks import ALONE, Ranks
 
+FEW_LANES, MOST_STEPS_IN_A_GRAPH = 256, 4
 RESERVED = {
     *("obs", "reward", "terminated", "truncated", "next_obs", "next_state", "next_value", "advantage", "value_target"),
     *("restart", "row"),
@@ -212,11 +213,15 @@ class RolloutDataManager(DataManager):
             storage = collection.storage = RolloutStorage(self.nenv, length, self.device)
             if collector.holds_env:
                 storage.continues = list(map(bool, collector.running))
+        times = self._steps_in_a_graph()
         while True:
             if storage.longest and not collector.holds_env:
                 self._truncate(storage)
-            step = collector.step() if length else self._step_of_episodes(collection)
-            collection.taken += 1
+            if length:
+                step = collector.step(times=times if length - storage.longest >= times else 1)
+            else:
+                step = self._step_of_episodes(collection)
+            collection.taken += step.times
             # Agents come and go, so their rollout is `length` steps of the game, however many each of them took.
             self._store(storage, step, length, collection.taken if self.agents else storage.longest + 1)
             if (
@@ -231,6 +236,12 @@ class RolloutDataManager(DataManager):
             self._bootstrap(storage)
         collection.is_complete = True
         yield storage
+
+    def _steps_in_a_graph(self) -> int:
+        """Several share the cost of calling it, and take longer to compile. With many lanes on a CPU, one is enough."""
+        if self.collector.step_in_one_graph is None or (self.device == CPU and self.nenv > FEW_LANES):
+            return 1
+        return next(times for times in range(MOST_STEPS_IN_A_GRAPH, 0, -1) if (self.rollout_length or 1) % times == 0)
 
     def _store(self, storage: RolloutStorage, step: Step, length: int | None, number: int) -> None:
         """`number` counts the steps of this rollout from 1."""
@@ -251,10 +262,10 @@ class RolloutDataManager(DataManager):
         elif (length and number >= length) or (step.ended is not None and step.truncated.any()):
             row["next_value"] = self._value_of(step.next_obs, step.next_state)
         if not step.is_checked and len(lanes) == self.nenv:
-            storage.append(row)
+            storage.append(row, step.times)
         else:
             storage.insert(row, lanes=None if len(lanes) == self.nenv else lanes)
-        self.steps += len(lanes)
+        self.steps += len(lanes) * step.times
 
     def _bootstrap(self, storage: RolloutStorage) -> None:
         """For a simulator, whose time-outs weren't known at the time. The critic gets batches of the usual size."""
@@ -290,11 +301,8 @@ class RolloutDataManager(DataManager):
         """Whether the rewards were edited since the advantages were computed, and those were left as they are."""
         batch, keys = self.storage.batch, ("reward", "advantage", "value_target")
         pairs = zip(keys, self._advantages_of, strict=False)
-        return [batch.get(key) is tensor and tensor._version == version for key, (tensor, version) in pairs] == [
-            False,
-            True,
-            True,
-        ]
+        are_same = [batch.get(key) is tensor and tensor._version == version for key, (tensor, version) in pairs]
+        return are_same == [False, True, True]
 
     def _value_of(self, obs: Tree, state: Tree) -> Any:
         collector = self.collector

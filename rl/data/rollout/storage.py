@@ -1,6 +1,7 @@
 """Holds one rollout, and cuts it into minibatches."""
 
 import math
+import operator
 from collections.abc import Iterator, Sequence
 from typing import Any, Self
 
@@ -53,6 +54,7 @@ class RolloutStorage:
         self._required: set[str] = set()
         self._unwritten: list[Batch] = []
         self._can_wait = False
+        self._sampled: list[Tensor | None] = []  # the columns that the last epoch found to fit
         self._batch: Batch | None = None  # once it exists, it is the rollout, edits included
 
     @classmethod
@@ -107,15 +109,17 @@ class RolloutStorage:
         self._write(self._time, step)
         self._count(idle)
 
-    def append(self, step: Batch) -> None:
-        """As `insert`, for all lanes and tensors that nobody will change. Small ones are joined later, all at once."""
+    def append(self, steps: Batch, times: int) -> None:
+        """Steps of all lanes, end to end, in tensors that nobody will change. Small ones are joined later, at once."""
         if self._time == 0:
-            self._can_wait = sum(leaf.nbytes for leaf in leaves(step)) * (self.num_steps or math.inf) < UNWRITTEN_BYTES
-        if self._can_wait and len(self._unwritten) == self._time and self._batch is None:
-            self._unwritten.append(step)
-            self._time = self.shortest = self.longest = self._time + 1
-        else:
-            self.insert(step)
+            size = sum(leaf.nbytes for leaf in leaves(steps)) // times * (self.num_steps or math.inf)
+            self._can_wait = size < UNWRITTEN_BYTES
+        if self._can_wait and (self._unwritten or not self._time):
+            self._unwritten.append(steps)
+            self._time = self.shortest = self.longest = self._time + times
+            return
+        for time in range(times):
+            self.insert(take(steps, slice(time * self.num_envs, (time + 1) * self.num_envs)))
 
     def truncate(self, lanes: list[int], next_value: Array | Tensor) -> None:
         """End the episodes of `lanes` at their latest steps. `next_value` has a row for every environment."""
@@ -186,15 +190,17 @@ class RolloutStorage:
         )
         count, self.was_sampled = len(self), True
         batch = {key: value for key, value in self.batch.items() if key not in BOOKKEEPING}
-        batch = to_tensors(batch, self.device)
-        require_rows(batch, count, "steps")
+        if len(batch) != len(self._sampled) or not all(map(operator.is_, batch.values(), self._sampled)):
+            batch = to_tensors(batch, self.device)
+            require_rows(batch, count, "steps")
+            self._sampled = [value if isinstance(value, Tensor) else None for value in batch.values()]
         order = torch.randperm(count // sequence_length, generator=generator)
         if sequence_length > 1:
             batch["restart"] = self.last_steps().roll(1)
             batch["restart"][::sequence_length] = True
             order = (order[:, None] * sequence_length + torch.arange(sequence_length)).flatten()
             order = torch.cat([order, torch.arange(len(order), count)])
-        order = order.to(self.device, non_blocking=self.device.type == "cuda")
+        order = to_tensors(order, self.device)
         if count <= batch_size:
             yield _gather(batch, order)
             return
@@ -213,12 +219,14 @@ class RolloutStorage:
         return column.detach().reshape(-1) if column.requires_grad or column.ndim != 1 else column
 
     def _joined(self, steps: list[Batch]) -> Batch:
+        order = to_tensors(np.arange(len(self)).reshape(-1, self.num_envs).T.ravel(), self.device)
+
         def join(*rows: Tensor) -> Tensor:
-            return torch.stack(rows, 1).flatten(0, 1)
+            return torch.cat(rows).to(self.device).index_select(0, order)
 
         if odd := next((step.keys() ^ steps[0].keys() for step in steps if len(step) != len(steps[0])), None):
             raise UsageError(f"only some steps of this rollout have {sorted(odd)}")
-        batch: Batch = to_tensors(tree_map(join, *steps), self.device)
+        batch: Batch = tree_map(join, *steps)
         return {"next_value": torch.zeros(len(self), device=self.device)} | batch
 
     def _flags(self, lanes: Sequence[int]) -> Array:
@@ -274,8 +282,10 @@ class RolloutStorage:
 
 
 def _gather(batch: Batch, rows: Tensor) -> Batch:
-    gathered: Batch = tree_map(lambda leaf: leaf.index_select(0, rows), batch)
-    return gathered
+    def gather(leaf: Tensor) -> Tensor:
+        return leaf.index_select(0, rows)
+
+    return {key: gather(tree) if type(tree) is Tensor else tree_map(gather, tree) for key, tree in batch.items()}
 
 
 def _split(tree: Tree, size: int) -> Sequence[Tree]:
