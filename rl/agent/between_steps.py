@@ -29,15 +29,8 @@ HARMLESS = {
     "batches": {
         *("config", "data", "peers", "device", "range", "epochs", "sampler", "with_demo_rows", "_sample"),
         *("policy", "normalizer", "enabled", "update", "new_observations", "actions", "from_env", "gamma", "updates"),
-        *(
-            "collector",
-            "mask",
-            "_note_masks",
-            "_reward_scale",
-            "_gradient_steps_due",
-            "steps",
-            "_set_waiting_priorities",
-        ),
+        *("collector", "mask", "_note_masks", "reward_factor", "_gradient_steps_due", "steps", "isinstance", "Tensor"),
+        "_set_waiting_priorities",
         *("_config_of_split", "_split", "gradient_steps", "to_tensors", "rows_as_batch", "_draw", "_training_rows"),
     },
     "_moved_too_far": {"config", "target_kl", "peers", "mean", "_kl_on_batch", "item"},

@@ -201,7 +201,7 @@ class OffPolicyAgent(Agent[ConfigT, PolicyT]):
         `discount` is the factor on the value of `next_obs`: 0 where the episode terminated. With masks, batches have
         `action_mask` and `next_action_mask`.
         """
-        policy, reward_scale = self.policy, self._reward_scale()
+        policy, reward_scale = self.policy, self.reward_factor()
         if policy.normalizer.enabled:
             for obs in self.data.new_observations(reader="agent"):
                 policy.normalizer.update(obs, self.peers)
@@ -211,7 +211,7 @@ class OffPolicyAgent(Agent[ConfigT, PolicyT]):
             batch = self._sample()
             batch["obs"], batch["next_obs"] = (policy.normalizer(batch["obs"]), policy.normalizer(batch["next_obs"]))
             batch["action"] = policy.actions.from_env(batch["action"])
-            if reward_scale != 1:
+            if isinstance(reward_scale, Tensor) or reward_scale != 1:
                 batch["reward"] = reward_scale * batch["reward"]
             if "discount" not in batch:
                 batch["discount"] = self.data.gamma * (1 - batch["terminated"])
@@ -235,8 +235,11 @@ class OffPolicyAgent(Agent[ConfigT, PolicyT]):
         )
         return with_demo_transitions(self, own, shown, reward_fn) if shown else own
 
-    def _reward_scale(self) -> float:
-        """`auto` rests on the buffer alone, so it resumes exactly, and starts again when a new task empties that."""
+    def reward_factor(self) -> float | Tensor:
+        """What the rewards of an update's batches are multiplied by.
+
+        `auto` rests on the buffer alone, so it resumes exactly, and starts again when a new task empties that.
+        """
         if (scale := self.config.reward_scale) != "auto":
             return float(scale)
         ring = self.data.buffer.ring

@@ -7,6 +7,7 @@ from rl.agent.demos import demo_log_prob, with_demo_rows
 from rl.agent.off_policy import OffPolicyAgent, OffPolicyConfig, td_loss
 from rl.agent.offline import OfflineAgent, OfflineConfig
 from rl.agent.on_policy import OnPolicyAgent, OnPolicyConfig
+from rl.agent.return_scale import ReturnScale
 
 __all__ = [
     "Agent",
@@ -17,6 +18,7 @@ __all__ = [
     "OfflineConfig",
     "OnPolicyAgent",
     "OnPolicyConfig",
+    "ReturnScale",
     "compilable",
     "demo_log_prob",
     "only_with",

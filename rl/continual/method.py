@@ -12,7 +12,7 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from rl.algos import Agent, OffPolicyAgent, OnPolicyAgent, compilable, only_with
+from rl.algos import Agent, OffPolicyAgent, OnPolicyAgent, ReturnScale, compilable, only_with
 from rl.continual import parts, plasticity
 from rl.continual.distributions import distribution_of
 from rl.continual.gradients import adding_gradient_of
@@ -245,11 +245,12 @@ class Method(_Algorithm):
     def _resettable(self) -> dict[str, list[Tensor]]:
         branches = parts.critic_towers(self)
         last_layers = [weight for branch in branches for weight in parts.last_layer(branch).parameters()]
+        normalizers = self.policy.normalizer, *parts.parts_of(self, ReturnScale)
         return {
             "heads": [*parts.head_parameters(self.policy).values(), *last_layers],
             "critics": [tensor for branch in branches for tensor in (*branch.parameters(), *branch.buffers())],
             "temperatures": parts.temperatures(self),
-            "normalizers": list(self.policy.normalizer.buffers()),
+            "normalizers": [buffer for normalizer in normalizers for buffer in normalizer.buffers()],
         }
 
     def _start_again(self) -> None:

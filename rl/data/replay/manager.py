@@ -21,6 +21,7 @@ from rl.data.replay.buffer import BatchedReplayBuffer, ReplayBuffer
 from rl.data.replay.hindsight import EXAMINED_ROWS, Hindsight, Strategy
 from rl.data.replay.infos import pack, rows_for
 from rl.data.replay.priorities import Priorities
+from rl.data.replay.returns import RunningReturns
 from rl.data.replay.ring import INTERNAL, PACKED_INFO, SPARE_ROWS, TEAMMATES, Ring
 from rl.data.replay.windows import gather_n_step, sequence_rows
 from rl.data.step import Step
@@ -266,6 +267,18 @@ class ReplayBufferDataManager(DataManager):
         for start in range(0, len(rows), STATISTICS_BATCH):
             yield to_tensors(ring.observations(rows[start : start + STATISTICS_BATCH]), self.device)
 
+    def new_returns(self, reward_fn: RewardFn | None = None) -> Tensor:
+        """At each step that was stored since the last call, the discounted sum of its episode's rewards so far."""
+        ring = self._current_ring()
+
+        def rewards_of(rows: Array) -> Any:
+            if reward_fn is None:
+                return to_tensors(ring.fields["reward"][ring.table.local(rows)], self.device)
+            parts = np.split(rows, range(STATISTICS_BATCH, len(rows), STATISTICS_BATCH))
+            return torch.cat([self.single_steps(part, reward_fn)["reward"] for part in parts])
+
+        return self._returns.read(ring, rewards_of, self.gamma)
+
     def absorb(self, item: Step) -> None:
         ring, lanes = self._buffer.ring, item.lanes
         began: Any = item.began
@@ -408,7 +421,7 @@ class ReplayBufferDataManager(DataManager):
         ring = self._buffer.ring
         self._priorities = Priorities(ring.rows, self._alpha) if self._alpha else None
         self._admitted, self._loads = np.zeros_like(ring.counts), ring.loads
-        self._examined = np.zeros_like(ring.counts)
+        self._examined, self._returns = np.zeros_like(ring.counts), RunningReturns(ring.lanes, self.device)
         self._seen = {reader: np.zeros_like(ring.counts) for reader in get_args(Reader)}
 
     def _marks(self) -> dict[str, Any]:
@@ -417,13 +430,16 @@ class ReplayBufferDataManager(DataManager):
         counts = {"admitted": self._admitted, "seen": self._seen["user"], "normalized": self._seen["agent"]}
         if self.hindsight:
             counts["examined"] = self._examined
-        return {"priorities": self._priorities and self._priorities.state_dict(), **to_numpy(counts)}
+        returns = {"returns": self._returns.state_dict()} if self._returns.counts.any() else {}
+        return {"priorities": self._priorities and self._priorities.state_dict(), **to_numpy(counts), **returns}
 
     def _load_marks(self, marks: dict[str, Any]) -> None:
         self._forget_rows()
         self._seen = to_numpy({"user": marks["seen"], "agent": marks["normalized"]})
         # Older rows may be of an earlier environment, and would then seem to contradict this one.
         self._examined = to_numpy(marks.get("examined", self._buffer.ring.counts - EXAMINED_ROWS // self.nenv)).clip(0)
+        if "returns" in marks:
+            self._returns.load_state_dict(marks["returns"])
         if self._priorities and marks["priorities"]:
             self._priorities.load_state_dict(marks["priorities"])
             self._admitted = marks["admitted"].copy()
