@@ -213,6 +213,8 @@ class Agent(AgentCore[ConfigT, PolicyT]):
             advance_warm_start(self, self._warm_start_state)
         if self._acting_policy is None:
             self.data.collector.settle()
+        if self.peers.size > 1:  # a checkpoint has one policy, so the ranks' batch norms must agree
+            self.peers.share_weights([part for name, part in self.policy.named_buffers() if ".running_" in name])
         records, self._records = self._records, defaultdict(list)
         metrics = {name: _mean(values) for name, values in records.items()}
         for name, value in metrics.items():
