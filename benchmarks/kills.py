@@ -42,6 +42,7 @@ SETTINGS = {
     "sac": f"Pendulum-v1 {REPLAY}",
     "tqc": f"Pendulum-v1 {REPLAY} --quantiles 5",
     "crossq": f"Pendulum-v1 {REPLAY} --noise-color 1",
+    "flashsac": f"Pendulum-v1 {REPLAY} --anneal-steps 400",
     "discrete-sac": f"CartPole-v1 {REPLAY} --workers 2",
     "dqn": f"CartPole-v1 {REPLAY} --priority-alpha 0.6",
 }

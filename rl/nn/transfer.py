@@ -11,6 +11,7 @@ from rl.common.validation import require
 from rl.nn.actions import JointActions
 from rl.nn.layers import ACTIVATIONS
 from rl.nn.policies import GreedyPolicy, Policy
+from rl.nn.residual import ResidualBlock, ResidualNetwork
 
 LEAST_LOG_STD = -1.5  # a clone of a deterministic teacher has almost no spread, and would not explore
 OTHER_WAY = "record its episodes with rl collect, and use --demos"
@@ -21,6 +22,10 @@ def copy_actor(policy: Policy, source: Policy, name: str) -> str:
     require(
         isinstance(policy, GreedyPolicy) == isinstance(source, GreedyPolicy),
         f"DQN's Q-values and another algorithm's outputs mean different things, so {name} doesn't fit: {OTHER_WAY}",
+    )
+    require(
+        isinstance(policy.actor.head, ResidualNetwork) == isinstance(source.actor.head, ResidualNetwork),
+        f"no other algorithm has FlashSAC's residual actor, so {name} doesn't fit: {OTHER_WAY}",
     )
     theirs, ours = _acting_weights(source), _acting_weights(policy)
     if policy.actions.box_size:
@@ -59,8 +64,9 @@ def _settings(policy: Policy) -> dict[str, Any]:
     """As far as the layers show them."""
     layers = list(policy.actor.head.modules())
     kinds = set(map(type, layers))
+    blocks = tuple(2 * layer.width for layer in layers if isinstance(layer, ResidualBlock))  # the critics' width
     return {
-        "hidden": tuple(layer.out_features for layer in layers if isinstance(layer, nn.Linear))[:-1],
+        "hidden": blocks or tuple(layer.out_features for layer in layers if isinstance(layer, nn.Linear))[:-1],
         "layer_norm": nn.LayerNorm in kinds,
         "norm_obs": policy.normalizer.enabled,
         "activation": next((name for name, kind in ACTIVATIONS.items() if kind in kinds), None),

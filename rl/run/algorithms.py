@@ -15,6 +15,7 @@ from rl.algos.crossq import CrossQ
 from rl.algos.ddpg import DDPG
 from rl.algos.discrete_sac import DiscreteSAC
 from rl.algos.dqn import DQN
+from rl.algos.flashsac import FlashSAC
 from rl.algos.iql import IQL
 from rl.algos.ppo import PPO
 from rl.algos.sac import SAC
@@ -25,7 +26,7 @@ from rl.common.validation import require, suggest
 from rl.envs.recipe import import_user_module
 
 ALGORITHMS: dict[str, type[AnyAgent]] = {
-    algo.name: algo for algo in (PPO, A2C, DDPG, TD3, SAC, TQC, CrossQ, DiscreteSAC, DQN)
+    algo.name: algo for algo in (PPO, A2C, DDPG, TD3, SAC, TQC, CrossQ, FlashSAC, DiscreteSAC, DQN)
 }
 BUILT_IN: dict[str, type[AnyAgent]] = ALGORITHMS | {"bc": BC, "iql": IQL}  # these two need demonstrations
 DEFAULT_STEPS = 100_000

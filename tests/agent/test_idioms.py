@@ -237,7 +237,7 @@ def test_gradients_stay_and_every_module_is_called(algo):
     assert all(parameter.grad is not None for parameter in networks_of(agent).parameters())
     assert {type(module) for module in parts if list(module.parameters(recurse=False))} - {
         type(agent.policy.actions)
-    } <= {*(nn.Linear, nn.Conv2d, nn.LayerNorm, nn.LSTMCell, nn.GRUCell, rl.nn.BatchRenorm)}
+    } <= {*(nn.Linear, nn.Conv2d, nn.LayerNorm, nn.LSTMCell, nn.GRUCell, rl.nn.BatchRenorm, nn.BatchNorm1d, nn.RMSNorm)}
 
 
 @every_algorithm
@@ -327,8 +327,9 @@ def test_the_critic_has_its_own_rate(algo):
     agent = make_agent(algo, env_for(algo), lr=1e-30, critic_lr=0.1)
     critic = agent.policy.critic if isinstance(agent.policy, ActorCritic) else agent.critics
     actor_before, critic_before = values(agent.policy.actor), values(critic)
-    assert learn(agent, 32)["lr"] == 1e-30
-    torch.testing.assert_close(actor_before, values(agent.policy.actor), atol=1e-20, rtol=0)
+    assert learn(agent, 32)["lr"] == pytest.approx(1e-30, abs=0, rel=1e-6)
+    rounding = 1e-6 if algo == "flashsac" else 1e-20  # of its projection
+    torch.testing.assert_close(actor_before, values(agent.policy.actor), atol=rounding, rtol=0)
     assert not any(unchanged(critic_before, critic))
 
 

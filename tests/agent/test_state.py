@@ -222,11 +222,11 @@ OTHER_VALUES = {
     **{"batch_size": 4, "epochs": 1, "clip_range": 1e-6, "value_clip_range": 1e-6, "target_kl": 1e-12, "tau": 0.5},
     **{"buffer_size": 10, "learning_starts": 40, "update_period": 3, "gradient_steps": 2, "n_step": 3},
     **{"priority_alpha": 0.9, "noise": "ou", "noise_std": 0.9, "policy_delay": 1, "target_noise_std": 0.9},
-    **{"target_noise_clip": 0.01, "temperature": 0.01, "target_entropy": 9.0, "target_entropy_share": 1.0},
+    **{"target_noise_clip": 0.01, "temperature": 0.02, "target_entropy": 9.0, "target_entropy_share": 1.0},
     **{"epsilon": 0.0, "target_period": 1, "memory_size": 3, "sequence_length": 2, "priority_beta": 0.0},
     **{"noise_theta": 0.9, "episodes_per_update": 2, "hindsight": "final", "hindsight_share": 0.1},
     **{"noise_color": 2.0, "code_grids": True, "reward_scale": 9.0, "demo_share": 0.1},
-    **{"quantiles": 7, "dropped_quantiles": 0, "cloning_coef": 9.0, "desired_kl": 1e-6},
+    **{"quantiles": 7, "dropped_quantiles": 0, "cloning_coef": 9.0, "desired_kl": 1e-6, "anneal_steps": 20},
 }
 # What a setting needs beside it to matter, and those that don't change what is learned in this environment.
 NEEDS = {

@@ -159,6 +159,7 @@ OPTIONS = {
     "sac": {"share_encoder": False, "update_period": 3},
     "tqc": {"quantiles": 5, "noise_color": 1.0, "priority_alpha": 0.6},
     "crossq": {"share_encoder": False, "noise_color": 2.0, "reward_scale": 0.1},
+    "flashsac": {"priority_alpha": 0.6, "n_step": 3, "update_period": 3, "anneal_steps": 18, "lr": 1e-3},
     "dqn": {"target_period": 4, "priority_alpha": 0.5, "n_step": 2},
     "discrete-sac": {"update_period": None, "layer_norm": True},
 }

@@ -7,7 +7,8 @@ from gymnasium import spaces
 import rl
 from rl.run.algorithms import ALGORITHMS
 
-CONTINUOUS, DISCRETE = ["ppo", "a2c", "ddpg", "td3", "sac", "tqc", "crossq"], ["ppo", "a2c", "dqn", "discrete-sac"]
+CONTINUOUS = ["ppo", "a2c", "ddpg", "td3", "sac", "tqc", "crossq", "flashsac"]
+DISCRETE = ["ppo", "a2c", "dqn", "discrete-sac"]
 ON_POLICY = "ppo", "a2c"
 
 

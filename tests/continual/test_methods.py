@@ -75,6 +75,7 @@ def test_a_penalty_holds_the_encoder_that_only_the_critics_train(method):
         ("dqn", {"warm_up": False}),
         ("td3", {}),
         ("crossq", {}),
+        ("flashsac", {}),
         ("tqc", {}),
     ],
 )

@@ -145,9 +145,11 @@ def test_logits_of_combinations_are_not_taken_for_those_of_parts():
         init_from(make_agent("ppo", env, **NETWORKS), make_agent("discrete-sac", env, **NETWORKS).policy)
 
 
-@pytest.mark.parametrize("algo", ["crossq", "td3", "ppo"])
+@pytest.mark.parametrize("algo", ["crossq", "flashsac", "td3", "ppo"])
 def test_no_statistic_moves_the_actions_during_the_warm_up(algo):
-    own = None if algo == "crossq" else Networks(encoder=nn.Sequential(nn.LazyLinear(5), nn.BatchNorm1d(5)))
+    own = (
+        None if algo in ("crossq", "flashsac") else Networks(encoder=nn.Sequential(nn.LazyLinear(5), nn.BatchNorm1d(5)))
+    )
     source = make_agent(algo, env := env_for(algo), networks=own, **NETWORKS)
     learn(source, 32)
     init_from(agent := make_agent(algo, env, networks=own, seed=1, **NETWORKS), source.policy, critic_warm_up=32)

@@ -154,6 +154,22 @@ def test_an_off_policy_run_resumes_exactly():
         assert_identical(unbroken[0], other)
 
 
+def resume_flashsac():
+    agent = tiny("flashsac", distributed=True, gradient_steps=1)
+    train(agent, 20, "run")
+    resumed = rl.load("run", distributed=True)
+    for each in agent, resumed:
+        train(each, 28)
+    assert_identical(learned(agent), learned(resumed))
+    return {"scale": agent.return_scale.state_dict(), "policy": agent.policy.state_dict()}
+
+
+def test_flashsacs_ranks_share_their_weights_and_their_reward_scale_and_resume_exactly():
+    first, second = results_of(resume_flashsac)
+    assert_identical(first, second)
+    assert first["scale"]["moments.count"] == 28
+
+
 def test_torchrun_trains_and_the_run_resumes_exactly(command):
     words = ["train", "ppo", "CartPole-v1", *map(str, TINY_PPO), "--time-limit", "7", "--lr", "1e-3"]
     torchrun = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2", "--master-addr=127.0.0.1"]

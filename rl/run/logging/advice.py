@@ -17,6 +17,7 @@ from rl.common.tree import leaves, to_tensors
 from rl.nn.batch_renorm import BatchRenorm
 from rl.nn.encoders import image_axes
 from rl.nn.normalizers import ObservationNorm
+from rl.nn.residual import ResidualNetwork
 
 ROWS_IN_A_ROW = 3  # of metrics, before a symptom counts
 EPISODES = 20
@@ -147,7 +148,7 @@ class Advisor:
 
     def _inputs(self) -> Iterator[tuple[str, str]]:
         agent = self._agent
-        is_scaled = any(isinstance(module, BatchRenorm) for module in agent.policy.modules())
+        is_scaled = any(isinstance(module, BatchRenorm | ResidualNetwork) for module in agent.policy.modules())
         if agent.policy.normalizer.enabled or is_scaled or agent.networks.encoder is not None:
             return
         structure = space_tree(self._space)
@@ -165,7 +166,8 @@ class Advisor:
 
     def _values(self, row: Mapping[str, float]) -> Iterator[tuple[str, str]]:
         scale = self._settings.get("reward_scale", 1.0)
-        if self._settings.get("norm_rewards") or scale == "auto" or "critic_loss" not in row:
+        is_scaled = self._settings.get("norm_rewards") or scale == "auto" or hasattr(self._agent, "return_scale")
+        if is_scaled or "critic_loss" not in row:
             return
         value = math.sqrt(abs(row["critic_loss"]))
         if self._latest:  # else episodes don't end, and the error is all that there is to go by

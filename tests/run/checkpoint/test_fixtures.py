@@ -36,7 +36,7 @@ def env_id(request):
 
 
 def test_every_algorithm_has_an_old_run():
-    assert {read_run(path)["algo"] for path in FIXTURES} == set(ALGORITHMS)
+    assert {read_run(path)["algo"] for path in FIXTURES} == set(ALGORITHMS) - {"flashsac"}  # in no release yet
 
 
 def test_an_old_run_loads_whole(env_id):
