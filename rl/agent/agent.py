@@ -215,6 +215,8 @@ class Agent(AgentCore[ConfigT, PolicyT]):
             advance_warm_start(self, self._warm_start_state)
         if self._acting_policy is None:
             self.data.collector.settle()
+        if self.peers.size > 1:  # a checkpoint has one policy, so the ranks' batch norms must agree
+            self.peers.share_weights([part for name, part in self.policy.named_buffers() if ".running_" in name])
         metrics = {name: _mean(values) for name, values in self._records.items()}
         self._records.clear()
         for name, value in metrics.items():

@@ -218,7 +218,7 @@ class OffPolicyAgent(Agent[ConfigT, PolicyT]):
         `discount` is the factor on the value of `next_obs`: 0 where the episode terminated. With masks, batches have
         `action_mask` and `next_action_mask`.
         """
-        policy, self._reward_factor = self.policy, self._reward_scale()
+        policy, reward_scale = self.policy, self.reward_factor()
         if policy.normalizer.enabled:
             for obs in self.data.new_observations(reader="agent"):
                 policy.normalizer.update(obs, self.peers)
@@ -226,6 +226,8 @@ class OffPolicyAgent(Agent[ConfigT, PolicyT]):
             self._note_masks()
         for _ in range(self._gradient_steps_due()):
             batch = self._prepared(self._sample())
+            if isinstance(reward_scale, Tensor) or reward_scale != 1:
+                batch["reward"] = reward_scale * batch["reward"]
             self.updates += 1
             yield batch
         self._set_waiting_priorities()
@@ -235,8 +237,6 @@ class OffPolicyAgent(Agent[ConfigT, PolicyT]):
         policy, batch = self.policy, dict(batch)
         batch["obs"], batch["next_obs"] = policy.normalizer(batch["obs"]), policy.normalizer(batch["next_obs"])
         batch["action"] = policy.actions.from_env(batch["action"])
-        if self.config.reward_scale != 1:
-            batch["reward"] = self._reward_factor * batch["reward"]
         if "discount" not in batch:
             batch["discount"] = self.config.gamma * (1 - batch["terminated"])
         return batch
@@ -257,8 +257,11 @@ class OffPolicyAgent(Agent[ConfigT, PolicyT]):
         )
         return with_demo_transitions(self, own, shown, reward_fn) if shown else own
 
-    def _reward_scale(self) -> float:
-        """`auto` rests on the buffer alone, so it resumes exactly, and starts again when a new task empties that."""
+    def reward_factor(self) -> float | Tensor:
+        """What the rewards of an update's batches are multiplied by.
+
+        `auto` rests on the buffer alone, so it resumes exactly, and starts again when a new task empties that.
+        """
         if (scale := self.config.reward_scale) != "auto":
             return float(scale)
         ring = self.data.buffer.ring
