@@ -18,6 +18,7 @@ from rl.agent.compiled import fit_compiler_to_data, make_compiler
 from rl.agent.config import AgentConfig as AgentConfig
 from rl.agent.core import AgentCore, ConfigT
 from rl.agent.core import PolicyT as PolicyT
+from rl.agent.defaults import fitted_to_env
 from rl.agent.demos import DemosLike, attach_demos
 from rl.agent.optimizers import check_optimizer_settings, make_adam, optimizers_of, warn_of_no_gradients
 from rl.agent.randomness import GlobalRandomState
@@ -49,9 +50,9 @@ _ALREADY_ACTING = contextlib.nullcontext()
 class Agent(AgentCore[ConfigT, PolicyT]):
     """Call `collect()` and `update()` in turn.
 
-    `seed` fixes everything; None draws one. `networks` brings your own encoder or heads. `distributed` makes
-    this agent one rank of torch.distributed's process group. `demos` are demonstrations to learn from: a dataset's
-    folder, a local Minari id, or a list of episodes.
+    `seed` fixes everything; None draws one. `device` is by default a simulator's, or else the CPU. `networks` brings
+    your own encoder or heads. `distributed` makes this agent one rank of torch.distributed's process group. `demos`
+    are demonstrations to learn from: a dataset's folder, a local Minari id, or a list of episodes.
 
     Every attribute that is data or has a `state_dict` is saved and resumed. One with state that can't be saved
     is refused, unless its class lists it in `unsaved_attributes`.
@@ -67,17 +68,20 @@ class Agent(AgentCore[ConfigT, PolicyT]):
         config: ConfigT | None = None,
         *,
         seed: int | None = None,
-        device: Device = "cpu",
+        device: Device | None = None,
         networks: Networks | None = None,
         distributed: bool = False,
         demos: DemosLike | None = None,
     ) -> None:
-        self._set_up(config, seed, device, networks, distributed)
+        self._set_up(config, seed, "cpu" if device is None else device, networks, distributed)
         config = self.config
         self.env = ensure_vec_env(env, num_envs=config.num_envs, workers=config.workers)
         self._own_env = None if self.env is env else self.env
         try:
             self._check_spaces(self.env.single_observation_space, self.env.single_action_space)
+            config = self.config = fitted_to_env(config, self.env)
+            if device is None and self.env.properties.device not in (None, self.device):
+                self._set_up(config, self.seed, self.env.properties.device, networks, distributed)
             require(
                 self.peers.size == 1 or not self.env.properties.agents,
                 "ranks must make equal numbers of updates, but agents come and go: "

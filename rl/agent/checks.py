@@ -8,10 +8,13 @@ from gymnasium import spaces
 from torch import Tensor, nn
 
 from rl.agent.core import AnyCore
+from rl.agent.defaults import privileged_keys
+from rl.common.cameras import has_camera
 from rl.common.settings import Settings
 from rl.common.spaces import Space, action_kinds, space_tree
 from rl.common.validation import require
 from rl.envs.vector.base import VecEnv
+from rl.nn.actions import actions_fit, has_bounds
 from rl.nn.architecture import Architecture, has_image_encoder
 from rl.nn.optimizer import parameters_of
 
@@ -52,7 +55,7 @@ def require_same_spaces(agents: tuple[Space, Space], env: VecEnv) -> None:
     """`agents` are the observation and action spaces that the agent learned in."""
     observation_space, action_space = env.single_observation_space, env.single_action_space
     require(
-        space_tree(observation_space) == space_tree(agents[0]) and action_space == agents[1],
+        space_tree(observation_space) == space_tree(agents[0]) and actions_fit(agents[1], action_space),
         f"the agent has the spaces {agents[0]} and {agents[1]}, "
         f"but this environment has {observation_space} and {action_space}: they must be the same",
     )
@@ -75,7 +78,11 @@ def check_networks(agent: AnyCore, architecture: Architecture, optimizers: list[
     only_with(config, has_cnn, f"the built-in image encoder{replaced}", "image_features")
     has_effect = policy.normalizer.enabled or not config.norm_obs
     only_with(config, has_effect, "Box observations other than images", "norm_obs")
-    only_with(config, "critic" in architecture.roles, "an algorithm with a critic", "critic_only")
+    is_usual = config.critic_only == privileged_keys(policy.observation_space)  # and then nothing sees those
+    only_with(config, is_usual or "critic" in architecture.roles, "an algorithm with a critic", "critic_only")
+    only_with(config, has_camera(policy.observation_space), "an observation of a picture's shape", "cameras")
+    if "action_range" in vars(config):
+        only_with(config, not has_bounds(agent.env.single_action_space), "actions with no bounds", "action_range")
 
     trained = {parameter for optimizer in optimizers for parameter in parameters_of(optimizer)}
     for name, part in vars(agent).items():

@@ -3,11 +3,10 @@
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import ClassVar, Literal, TypeVar
+from typing import Any, ClassVar, Literal, TypeVar
 
 import numpy as np
 import torch
-from gymnasium import spaces
 from torch import Tensor
 
 from rl.agent.agent import Agent, AgentConfig, PolicyT
@@ -17,14 +16,12 @@ from rl.agent.mask_support import require_mask_support
 from rl.agent.warm_start import with_detours
 from rl.common.machine import require_memory
 from rl.common.settings import Count, Decay, Fraction, Natural, NonNegative, Positive, PositiveFraction, Schedule
-from rl.common.spaces import Space, space_tree
 from rl.common.tree import Batch, Tree, concatenate, leaves
 from rl.common.validation import require
 from rl.compiling.program import after_the_graph
 from rl.data.replay.buffer import BatchedReplayBuffer, ReplayBuffer
 from rl.data.replay.hindsight import Strategy
 from rl.data.replay.manager import ReplayBufferDataManager
-from rl.nn.actions import is_bounded
 from rl.nn.distributions import Categorical
 
 SCALE_SAMPLE = 1024
@@ -71,6 +68,17 @@ class OffPolicyConfig(AgentConfig):
     """Explore with noise that is smooth in time, whose power falls as 1 / frequency to this power: 1 is pink, 2 red."""
     step_info_keys: tuple[str, ...] = ()
     """Keys of each step's info that batches have under "info"."""
+    action_range: Positive = 1.0
+    """Where Box actions have no bounds, they run from minus this to this."""
+
+    def defaults_for_many_lanes(self, lanes: int) -> dict[str, Any]:
+        """A few large gradient steps for each step of the lanes, and room for a thousand steps of each."""
+        return {
+            "gradient_steps": max(1024 // lanes, 4) * (self.update_period or 100),
+            "batch_size": min(max(lanes, 256), 4096),
+            "learning_starts": max(self.learning_starts, 32 * lanes),
+            "buffer_size": max(self.buffer_size, 1000 * lanes),
+        }
 
     def gradient_steps_in(self, steps: int) -> float:
         period, each = self.update_period, self.gradient_steps
@@ -95,14 +103,6 @@ class OffPolicyAgent(Agent[ConfigT, PolicyT]):
     updates = 0
     """How many gradient steps have been taken."""
     _learned_until = 0
-
-    @classmethod
-    def _check_spaces(cls, observation_space: Space, action_space: Space) -> None:
-        super()._check_spaces(observation_space, action_space)
-        require(
-            all(is_bounded(leaf).all() for leaf in leaves(space_tree(action_space)) if isinstance(leaf, spaces.Box)),
-            f"{cls.__name__} needs bounded actions, not {action_space}: give the Box finite limits, or use ppo",
-        )
 
     def make_data(self, seed: int) -> ReplayBufferDataManager:
         config, count = self.config, self.env.num_envs

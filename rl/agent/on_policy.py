@@ -1,7 +1,8 @@
 """What PPO and A2C have in common: an actor-critic that fills rollouts."""
 
+import math
 from dataclasses import dataclass
-from typing import ClassVar, Literal, TypeVar, cast
+from typing import Any, ClassVar, Literal, TypeVar, cast
 
 from gymnasium import spaces
 from torch import Tensor
@@ -69,6 +70,11 @@ class OnPolicyConfig(AgentConfig):
             self.desired_kl is None or not (callable(self.lr) or callable(self.critic_lr)),
             "under desired_kl, lr is only where the rate starts: give it a number in place of the schedule",
         )
+
+    def defaults_for_many_lanes(self, lanes: int) -> dict[str, Any]:
+        """Short rollouts, in which the lanes are at all stages of their episodes."""
+        unit = self.sequence_length if self.memory else 8
+        return {"rollout_length": math.ceil(max(4096 / lanes, 24) / unit) * unit, "stagger_episodes": True}
 
     @property
     def batch_rows(self) -> int:

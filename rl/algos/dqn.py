@@ -1,6 +1,7 @@
 """Deep Q-learning (Mnih et al., 2015), double (van Hasselt et al., 2016) and dueling (Wang et al., 2016)."""
 
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from gymnasium import spaces
@@ -34,6 +35,10 @@ class DQNConfig(OffPolicyConfig):
     """Let the trained network choose the next action, and the target network value it."""
     dueling: bool = True
     """Learn a state's value and each action's advantage, and add them."""
+
+    def defaults_for_many_lanes(self, lanes: int) -> dict[str, Any]:
+        """Larger batches, and since those are fewer, a target that follows sooner."""
+        return {"batch_size": min(max(lanes, 64), 4096), "target_period": min(self.target_period, 50)}
 
 
 class DQN(OffPolicyAgent[DQNConfig, GreedyPolicy]):

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -33,6 +34,13 @@ class PPOConfig(OnPolicyConfig):
     """Let the learning rate follow the KL divergence from the rollout's policy, toward this. It starts at lr."""
     cloning_coef: NonNegative | Schedule = LinearSchedule(1.0, 0.0, 50_000)  # noqa: RUF009
     """With demos, the weight of their negative log-likelihood. `rl train` lets it fade over half of the run."""
+
+    def defaults_for_many_lanes(self, lanes: int) -> dict[str, Any]:
+        """Five epochs of four minibatches, at a rate that follows the KL unless the rate was chosen."""
+        unit = self.sequence_length if self.memory else 1
+        sizes = {"epochs": 5, "batch_size": max(min((self.rollout_length or 32) * lanes // 4, 2**15) // unit, 1) * unit}
+        has_own_rate = "lr" not in self.open_settings or callable(self.lr) or self.critic_lr
+        return sizes if has_own_rate else sizes | {"lr": 1e-3, "desired_kl": 0.01}
 
 
 def clipped_surrogate_loss(ratio: Tensor, advantage: Tensor, clip_range: float) -> Tensor:

@@ -17,6 +17,7 @@ from rl import __version__
 from rl.cli import demonstrations, games, inspection, resuming, sequences, training
 from rl.cli.arguments import Parser
 from rl.cli.output import divert_stdout, results_stream
+from rl.envs.ensure import simulators_made_once
 from rl.errors import DivergenceError, EnvError, UsageError
 from rl.run.launch import stop_with_parent
 from rl.run.loop import exited
@@ -48,7 +49,7 @@ def main(argv: Sequence[str] | None = None) -> int:
             if rest and args.run not in (training.train, sequences.sequence):
                 raise UsageError(f"unrecognized arguments: {' '.join(rest)}: see rl {argv[0]} --help")
             args.argv, args.rest = argv, rest
-            with results_stream() as args.results:
+            with results_stream() as args.results, simulators_made_once():
                 return _run(args)
         except UsageError as error:
             return _fail(error, 2)

@@ -15,6 +15,7 @@ import torch
 from gymnasium import spaces
 
 from rl.agent.compiled import compiled_if_it_pays
+from rl.agent.defaults import FEW_LANES, for_lanes
 from rl.algos.discrete_sac import DiscreteSAC
 from rl.algos.sac import SAC
 from rl.cli import arguments, choosing, running, starting
@@ -31,7 +32,7 @@ from rl.run.checkpoint.env_arguments import is_unsaved
 from rl.run.config_file import read_config
 from rl.run.run_folder import join_run, locked, require_unused
 from rl.run.train import require_can_train
-from rl.run.train_config import TrainConfig
+from rl.run.train_config import TrainConfig, options_for
 from rl.run.tuning import best_threads, tune_process
 
 Adapter: TypeAlias = Callable[[type[AnyAgent]], type[AnyAgent]]
@@ -61,7 +62,7 @@ def add_commands(commands: Any) -> None:
 
 def add_run_flags(parser: arguments.Parser) -> None:
     parser.add_argument("-h", "--help", action="store_true", help="show this, with the settings of ALGO on ENV")
-    parser.add_argument("--steps", type=arguments.count, help="how many transitions (default: the preset's)")
+    parser.add_argument("--steps", type=arguments.count, help="how many transitions (default: by preset and lanes)")
     seeds = parser.add_mutually_exclusive_group()
     seeds.add_argument("--seed", type=arguments.whole_number, help="(default: 0)")
     seeds.add_argument("--seeds", type=arguments.whole_number, nargs="+", help="one run for each, side by side")
@@ -116,17 +117,18 @@ def new_run(
     given, given_options = {**(defaults or {}), **file.agent, **agent_flags}, file.train | train_flags
     options = TrainConfig.from_dict(given_options)
     if choice:
-        config, recipe, steps = choice.config(algo, given), choice.env, choice.plan.steps
+        asked_config, asked_recipe = choice.config(algo, given), choice.env
     else:
-        config, recipe = preset(algo, args.env, **given), arguments.recipe_of(args, file.env | env_flags)
-        steps = args.steps or file.run.get("steps") or start.default_steps or preset_steps(algo, args.env)
-    config, recipe = start.adapt(config, recipe, steps, {*given, *file.env, *env_flags})
+        asked_config, asked_recipe = preset(algo, args.env, **given), arguments.recipe_of(args, file.env | env_flags)
+    asked_steps = choice.plan.steps if choice else args.steps or file.run.get("steps") or start.default_steps
+    steps, chosen = asked_steps or preset_steps(algo, args.env), {*given, *file.env, *env_flags}
+    config, recipe = start.adapt(asked_config, asked_recipe, steps, chosen)
     require_sizes(vars(config) | vars(recipe) | vars(args))
     seed = file.run.get("seed", 0) if args.seed is None else args.seed
     out = args.out or _new_folder(algo.name, args.env)
     asked, look_at_env = args.device or file.run.get("device", "auto"), functools.partial(_look_at, recipe)
     device_name, remark = running.device_of(asked, config, look_at_env, background=options.background)
-    remarks = [choosing.explanation(choice) if choice else "", remark]
+    remarks = {"auto": choosing.explanation(choice) if choice else "", "device": remark}
     with launch.process_group(device_name) as device, contextlib.ExitStack() as stack:
 
         def make_agent(config: Any) -> AnyAgent:
@@ -137,20 +139,30 @@ def new_run(
             return stack.enter_context(contextlib.closing(agent))
 
         if "compile" not in given:
-            config, remark = compiled_if_it_pays(algo, config, steps * tasks // launch.world_size(), device)
-            remarks.append(remark)
+            config, remarks["compile"] = compiled_if_it_pays(algo, config, steps * tasks // launch.world_size(), device)
         tune_process(1)  # the first weights depend on the thread count
         agent = make_agent(config)
+        if (lanes := agent.env.num_envs) > FEW_LANES:  # only now is it known how long the run is, and what it costs
+            steps = asked_steps or for_lanes(steps, lanes)
+            first, config = config, start.adapt(asked_config, asked_recipe, steps, chosen)[0]
+            if "compile" not in given:
+                cost = dataclasses.replace(agent.config, num_envs=lanes, compile=config.compile)
+                cost, remarks["compile"] = compiled_if_it_pays(algo, cost, steps * tasks // launch.world_size(), device)
+                config = dataclasses.replace(config, compile=cost.compile)
+            if config != first:
+                stack.close()
+                agent = make_agent(config)
+        options = options_for(agent, given_options)
         may_have_codes = not (choice or config.code_grids or "code_grids" in given or agent.networks.encoder)
         may_have_codes &= not start.takes_a_policy
         if may_have_codes and (grids := code_grids_of(agent.env)):
             stack.close()
             agent = make_agent(dataclasses.replace(config, code_grids=grids))
-            remarks.append(CODE_GRIDS_REMARK)
+            remarks["grids"] = CODE_GRIDS_REMARK
         require_can_train(agent, options)
         cores = max(launch.own_cores() // len(args.seeds or [seed]) - options.background, 1)
         threads = args.threads or best_threads(agent, cores)
-        yield NewRun(agent, steps, out, options, given_options, threads, "\n".join(filter(None, remarks)))
+        yield NewRun(agent, steps, out, options, given_options, threads, "\n".join(filter(None, remarks.values())))
 
 
 def lay_out_seeds(args: argparse.Namespace, run: NewRun, **plan: Any) -> list[Path]:

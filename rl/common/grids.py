@@ -47,7 +47,7 @@ def with_code_grids(space: Space, setting: CodeGrids) -> Space:
         CodeGrid(leaf.low, leaf.high, dtype=leaf.dtype) if name in chosen else leaf
         for name, leaf in named_leaves(structure).items()
     ]
-    marked_space: Space = _as_space(unflatten(structure, marked))
+    marked_space: Space = as_space(unflatten(structure, marked))
     return marked_space
 
 
@@ -72,7 +72,7 @@ def _may_hold_codes(grid: spaces.Box) -> bool:
     return min(height, width) > 1 and height * width <= MOST_CELLS and not is_binary
 
 
-def _as_space(tree: Tree) -> Any:
+def as_space(tree: Tree) -> Any:
     if isinstance(tree, dict):
-        return spaces.Dict({key: _as_space(branch) for key, branch in tree.items()})
-    return spaces.Tuple(map(_as_space, tree)) if isinstance(tree, tuple) else tree
+        return spaces.Dict({key: as_space(branch) for key, branch in tree.items()})
+    return spaces.Tuple(map(as_space, tree)) if isinstance(tree, tuple) else tree

@@ -79,7 +79,9 @@ class Method(_Algorithm):
             raise UsageError("demos are of one task, and would be mixed into them all: leave them out of a sequence")
         settings = {name: options.pop(name) for name in self.method_config.__dataclass_fields__ if name in options}
         if config is None or (issubclass(self.config_class, type(config)) and dataclasses.is_dataclass(config)):
+            chosen = vars(config).keys() - cast(Any, config).open_settings if config else set()
             config = self.config_class(**(vars(config) if config else {}) | settings)
+            config = config.with_open(vars(config).keys() - chosen - settings.keys())
         elif settings:
             config = dataclasses.replace(config, **settings)
         super().__init__(env, config, **options)

@@ -3,11 +3,12 @@
 import contextlib
 import inspect
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextvars import ContextVar
 from typing import Any, TypeAlias
 
 import gymnasium as gym
-from gymnasium.vector import SyncVectorEnv, VectorEnv
+from gymnasium.vector import SyncVectorEnv
 
 from rl.common.limits import require_sizes, within_memory
 from rl.common.settings import Count, Natural, Positive, checked
@@ -16,16 +17,19 @@ from rl.envs.multi_agent.lanes import with_agent_lanes
 from rl.envs.recipe import EnvRecipe
 from rl.envs.vector.adapters import supersuit
 from rl.envs.vector.adapters.gymnasium_vector import GymnasiumVecEnv
-from rl.envs.vector.adapters.sb3_style import SB3StyleVecEnv
+from rl.envs.vector.adapters.table import adapt, is_vector
 from rl.envs.vector.base import Ownership, VecEnv
+from rl.envs.vector.batched import BatchedVecEnv
 from rl.envs.vector.local import LocalVecEnv
 from rl.envs.vector.workers import WorkerVecEnv
 from rl.envs.wrappers.encodable import left_out_message
-from rl.envs.wrappers.legacy import as_gymnasium, is_vector
+from rl.envs.wrappers.legacy import as_gymnasium
 from rl.errors import UsageError
 
 EnvLike: TypeAlias = Any
 """An id, a factory, a list of factories, an environment, or a vector environment."""
+
+_kept_open: ContextVar[list[BatchedVecEnv] | None] = ContextVar("kept_open", default=None)
 
 
 def ensure_vec_env(
@@ -39,8 +43,8 @@ def ensure_vec_env(
     """A `gymnasium.vector.VectorEnv` with `get_images()`. Given its own result, returns it.
 
     `env` is a Gymnasium id, a factory, a list of factories, an environment of the new or the old API, a
-    Gymnasium vector environment in any autoreset mode, an SB3-style VecEnv, or a PettingZoo parallel environment,
-    where each agent is a lane. An id or a factory is made `num_envs` times.
+    Gymnasium vector environment in any autoreset mode, an SB3-style VecEnv, a batched simulator, or a PettingZoo
+    parallel environment, where each agent is a lane. An id or a factory is made `num_envs` times.
     With `workers`, the environments are shared out among that many processes, started by
     `start_method` ("fork" or "spawn"); one that takes over `timeout` seconds to answer is an error.
     Closing the result closes the environments that it made, and leaves open those it was given.
@@ -71,6 +75,11 @@ def ensure_copies(
     if is_source(source):
         require_sizes({"num_envs": count, "workers": workers})
         parts *= count or 1
+    kept = _kept_open.get()
+    for simulator in kept or ():
+        if simulator.source == source:
+            simulator.closed = False
+            return simulator
     if workers:
         require(all(map(is_source, parts)), "workers make their own environments: pass an id or factories")
         factories = [part._bound() if isinstance(part, EnvRecipe) else part for part in parts]
@@ -81,9 +90,30 @@ def ensure_copies(
         result = _in_this_process(parts, are_copies=is_source(source))
     if is_source(source):
         result.source = source
+        if kept is not None and isinstance(result, BatchedVecEnv) and result.is_simulator:
+            result.is_kept_open = True
+            kept.append(result)
     if result is not env and result.properties.left_out:
         warnings.warn(left_out_message(result.properties.left_out), stacklevel=1)
     return result
+
+
+@contextlib.contextmanager
+def simulators_made_once() -> Iterator[None]:
+    """In here, a factory's simulator is handed out again, and closing it waits until the end.
+
+    A look at the spaces would otherwise cost minutes, and Isaac Lab can't make a second simulation.
+    """
+    kept: list[BatchedVecEnv] = []
+    token = _kept_open.set(kept)
+    try:
+        yield
+    finally:
+        _kept_open.reset(token)
+        for simulator in kept:
+            simulator.is_kept_open = False
+            if simulator.closed:
+                simulator.close_extras()
 
 
 def is_source(env: EnvLike) -> bool:
@@ -100,7 +130,7 @@ def _in_this_process(parts: Sequence[Callable[[], Any] | Any], *, are_copies: bo
             # A factory may hand out an environment that is already in use, as a game has only one.
             is_new = env is not part and hasattr(env, "__dict__") and not Ownership.is_known(env)
             if is_new and hasattr(env, "close") and not inspect.isclass(env):
-                on_failure.callback(env.close)
+                on_failure.callback(_close_quietly, env)
             if is_vector(env):
                 require(are_copies or len(parts) == 1, "vector environments can't be combined: pass one")
                 result = _adapt_vector(env, owned=is_new)
@@ -113,6 +143,11 @@ def _in_this_process(parts: Sequence[Callable[[], Any] | Any], *, are_copies: bo
             result.takes_any_count = are_copies and len(owned) == len(envs)
         on_failure.pop_all()
     return result
+
+
+def _close_quietly(env: Any) -> None:
+    with contextlib.suppress(Exception):  # Brax's always fails, which would hide the error that led here
+        env.close()
 
 
 def _adapt_vector(env: Any, *, owned: bool) -> VecEnv:
@@ -128,5 +163,4 @@ def _adapt_vector(env: Any, *, owned: bool) -> VecEnv:
         envs = [as_gymnasium(part) for part in inside]
         return with_agent_lanes(LocalVecEnv(envs, owned=envs if owned else []))
     supersuit.require_no_supersuit_inside(env)
-    kind = GymnasiumVecEnv if isinstance(env, VectorEnv | gym.Env) else SB3StyleVecEnv
-    return kind(env, owned=owned)
+    return adapt(env, owned=owned)

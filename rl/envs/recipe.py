@@ -21,10 +21,11 @@ from rl.common.validation import accepts, require, suggest
 from rl.envs.multi_agent.parallel_game import ParallelGame, is_multi_agent, render_mode_of
 from rl.envs.registry import find_game, find_spec
 from rl.envs.registry import import_user_module as import_user_module
+from rl.envs.vector.adapters.table import is_vector
 from rl.envs.wrappers.actions import RescaledActions
 from rl.envs.wrappers.encodable import encodable_space, only_encodable
 from rl.envs.wrappers.episodes import AtariLives, EpisodeInfo, UndecoratedUntilSeen
-from rl.envs.wrappers.legacy import as_gymnasium, is_vector
+from rl.envs.wrappers.legacy import as_gymnasium
 from rl.envs.wrappers.pictures import Pictures
 from rl.errors import UsageError
 
@@ -102,6 +103,8 @@ class EnvRecipe(Settings):
         if factory is not None:
             made = self._call(factory)
             if is_vector(made):
+                if name == "AtariVectorEnv":  # it forgets its arguments, and its adapter needs them
+                    made.spec = EnvSpec(name, kwargs=dict(self.args))
                 return made, False
             env = made if is_multi_agent(made) else as_gymnasium(made)
             # A factory does its own preprocessing.

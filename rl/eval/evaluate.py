@@ -31,7 +31,7 @@ from rl.eval.games import play_games, results_of_games
 from rl.eval.simulators import simulated_episodes
 from rl.files.atomic import atomic_file
 from rl.files.text import PathLike
-from rl.nn.actions import sampled_actions
+from rl.nn.actions import actions_fit, sampled_actions
 from rl.nn.compile_wrappers import uncompiled
 from rl.nn.layers import evaluation_mode
 from rl.nn.policies import Policy
@@ -93,6 +93,7 @@ def playing(
             _require_fit(actor, vec_env)
         masks = actor.use_action_masks if isinstance(actor, Policy) else True
         act_fn = _act_fn(actor, vec_env.single_action_space, device, seed, deterministic)
+        vec_env.metrics.is_paused = True
         with evaluation_mode(actor) if isinstance(actor, nn.Module) else contextlib.nullcontext():
             masks = masks and "action_mask" in parameters_of(actor)
             collector = collector_class(vec_env)(vec_env, act_fn, device, seed, masks=masks)
@@ -100,6 +101,7 @@ def playing(
                 collector.require_fitting_mask()
             yield collector
     finally:
+        vec_env.metrics.is_paused = False
         if vec_env is not env:
             vec_env.close()
 
@@ -259,7 +261,7 @@ def _actions_fit(own: Space, given: Space) -> bool:
     """Release 1's `rescale_actions` kept a Box of integers, whose -1, 0 and 1 still fit its floats."""
     if isinstance(own, spaces.Box) and own.dtype.kind == "i" and given == spaces.Box(-1, 1, own.shape):
         own = spaces.Box(own.low.astype(np.float32), own.high.astype(np.float32))
-    return own == given
+    return actions_fit(own, given)
 
 
 def _write(result: dict[str, Any], path: Path) -> None:

@@ -1,7 +1,7 @@
 """Converts between an environment's actions and a network's units: indices from 0, or values around 0."""
 
 import math
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import torch
@@ -9,7 +9,7 @@ from gymnasium import spaces
 from torch import Tensor, nn
 
 from rl.common.spaces import Space, action_bounds, choice_counts, space_tree
-from rl.common.tree import Tree, leaves, unflatten
+from rl.common.tree import Tree, leaves, named_leaves, unflatten
 from rl.common.validation import require
 from rl.errors import UsageError
 from rl.nn.distributions import Categorical, Gaussian, Hybrid
@@ -22,6 +22,38 @@ UNBOUNDED_FROM = 1e30  # environments write float32's largest value for "no limi
 def is_bounded(space: spaces.Box) -> Any:
     """For each element, whether it has two real limits."""
     return np.maximum(np.abs(space.low.astype(float)), np.abs(space.high.astype(float))) < UNBOUNDED_FROM
+
+
+def with_bounds(space: Space, reach: float | None) -> Space:
+    """`space`, with `reach` either way from 0 where a Box has no limits, and twice that from a single limit."""
+    if reach is None or has_bounds(space):
+        return space
+    if isinstance(space, spaces.Dict):
+        return spaces.Dict([(key, with_bounds(part, reach)) for key, part in space.items()])
+    if not isinstance(space, spaces.Box):
+        return spaces.Tuple([with_bounds(part, reach) for part in cast(Any, space).spaces])
+    has_low, has_high = (np.abs(limit.astype(float)) < UNBOUNDED_FROM for limit in (space.low, space.high))
+    low = np.where(has_low, space.low, np.where(has_high, space.high - 2 * reach, -reach))
+    high = np.where(has_high, space.high, low + 2 * reach)
+    return spaces.Box(low.astype(space.dtype), high.astype(space.dtype), dtype=space.dtype.type)
+
+
+def has_bounds(space: Space) -> bool:
+    return all(is_bounded(leaf).all() for leaf in leaves(space_tree(space)) if isinstance(leaf, spaces.Box))
+
+
+def actions_fit(own: Space, given: Space) -> bool:
+    """Whether a policy's action space is an environment's, but for any bounds that `action_range` gave it."""
+    if has_bounds(given) or not has_bounds(own):
+        return own == given
+    mine, theirs = named_leaves(space_tree(own)), named_leaves(space_tree(given))
+
+    def fits(box: Any, other: Any) -> bool:
+        if has_bounds(other) or not isinstance(box, spaces.Box) or box.shape != other.shape:
+            return bool(box == other)
+        return box == with_bounds(other, float((box.high - box.low)[~is_bounded(other)][0]) / 2)
+
+    return mine.keys() == theirs.keys() and all(fits(mine[name], theirs[name]) for name in mine)
 
 
 def _torch_dtype(space: Space) -> torch.dtype:

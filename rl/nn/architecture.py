@@ -9,19 +9,22 @@ import torch
 from gymnasium import spaces
 from torch import Tensor, nn
 
+from rl.common.cameras import without_cameras
 from rl.common.grids import with_code_grids
-from rl.common.settings import Count, Settings
+from rl.common.open_settings import OpenSettings
+from rl.common.settings import Count
 from rl.common.spaces import Space, zeros
 from rl.common.tree import Tree, to_tensors
 from rl.common.validation import require, suggest
 from rl.errors import UsageError
+from rl.nn.actions import with_bounds
 from rl.nn.encoders import CustomEncoder, has_image, make_encoder
 from rl.nn.layers import evaluation_mode, init_orthogonal, mlp
 from rl.nn.memory import Memory
 
 
 @dataclass(frozen=True, kw_only=True)
-class NetworkConfig(Settings):
+class NetworkConfig(OpenSettings):
     hidden: tuple[Count, ...] = (64, 64)
     """The sizes of the actor's and the critic's hidden layers."""
     activation: Literal["tanh", "relu", "elu"] = "tanh"
@@ -38,8 +41,10 @@ class NetworkConfig(Settings):
     """Standardise observations, other than images, by their running mean and variance."""
     code_grids: bool | tuple[str, ...] = False
     """Take grids of whole numbers for codes, as Minigrid's are, and not for pixels: all, or those at these keys."""
+    cameras: bool = True
+    """Take a Box of a picture's shape for an image whatever its bounds, as a simulator's cameras and depth need."""
     critic_only: tuple[str, ...] = ()
-    """Keys of a Dict observation that only the critic sees. The actor and the critic then have an encoder each."""
+    """Keys of a Dict observation that only the critic sees: by default, those named critic, privileged or teacher."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -86,19 +91,20 @@ class Architecture:
     """Makes an agent's networks from its config and its `Networks`. An encoder gives `features` numbers.
 
     `actor_space` is the observation space without the `critic_only` keys. `encoder_space` is the observation space
-    with its grids of codes marked as such.
+    with its grids of codes marked as such. `action_space` has any `action_range` as its missing bounds.
     """
 
     def __init__(
         self, observation_space: Space, action_space: Space, config: NetworkConfig, networks: Networks
     ) -> None:
-        self.observation_space, self.action_space = observation_space, action_space
+        self.observation_space = observation_space
+        self.action_space = with_bounds(action_space, vars(config).get("action_range"))
         self.config, self.networks = config, networks
         require(
             not config.code_grids or networks.encoder is None,
             "code_grids applies to the built-in encoder, which this agent doesn't have: turn it off",
         )
-        self.encoder_space = with_code_grids(observation_space, config.code_grids)
+        self.encoder_space = encoder_space(observation_space, config)
         require(
             config.bfloat16 is not True or has_image_encoder(observation_space, config, networks),
             "bfloat16 applies to the built-in image encoder, which this agent doesn't have: turn it off",
@@ -144,7 +150,8 @@ class Architecture:
         if custom is not None:
             require(
                 not (config.critic_only and isinstance(custom, nn.Module)),
-                "with critic_only, the actor and the critic see different spaces: give the encoder as a function",
+                "with critic_only, the actor and the critic see different spaces: give the encoder as a function, "
+                "or set critic_only to ()",
             )
             # A copy, or loading a policy with the same `Networks` would overwrite an agent that is training.
             own = CustomEncoder(space, copy.deepcopy(custom) if isinstance(custom, nn.Module) else custom(space))
@@ -158,8 +165,14 @@ class Architecture:
         return encoder
 
 
+def encoder_space(observation_space: Space, config: NetworkConfig) -> Space:
+    """With the parts marked that are no pictures, though they look so."""
+    space = with_code_grids(observation_space, config.code_grids)
+    return space if config.cameras else without_cameras(space)
+
+
 def has_image_encoder(observation_space: Space, config: NetworkConfig, networks: Networks) -> bool:
-    return networks.encoder is None and has_image(with_code_grids(observation_space, config.code_grids))
+    return networks.encoder is None and has_image(encoder_space(observation_space, config))
 
 
 def _count_features(encoder: nn.Module, space: Space) -> int:

@@ -7,6 +7,7 @@ import torch
 from gymnasium import spaces
 from torch import Tensor, nn
 
+from rl.common.cameras import has_pixel_bounds, is_camera
 from rl.common.grids import CodeGrid, grid_layout
 from rl.common.spaces import Space, choice_counts, space_tree
 from rl.common.tree import Tree, leaves, tree_map
@@ -18,6 +19,7 @@ def image_axes(space: Space) -> tuple[int, int] | None:
 
     Images are Boxes of shape (H, W), (C, H, W) or (H, W, C), or the last two under a stack axis. They are
     uint8 and at least 5 pixels a side, or of another type, from 0 to at most 255, and at least 8 a side.
+    A camera's pictures, whose bounds may be anything, are images too.
     """
     if not isinstance(space, spaces.Box) or isinstance(space, CodeGrid) or not 2 <= len(space.shape) <= 4:
         return None
@@ -27,7 +29,7 @@ def image_axes(space: Space) -> tuple[int, int] | None:
     side = min(shape[height], shape[height + 1])
     if space.dtype == np.uint8:
         return (height, height + 1) if side >= 5 else None
-    return (height, height + 1) if side >= 8 and space.low.min() == 0 and 0 < space.high.max() <= 255 else None
+    return (height, height + 1) if is_camera(space) or (side >= 8 and has_pixel_bounds(space)) else None
 
 
 def has_image(space: Space) -> bool:
@@ -69,7 +71,9 @@ class ImageEncoder(nn.Module):
         require(image_axes(space), f"{space} is not a space of images: use make_encoder, which takes any space")
         self.layout = grid_layout(space.shape)
         _, height, width, _ = self.layout
-        self.scale = 1 / max(float(space.high.max()), 1.0)
+        self.is_camera = is_camera(space)
+        # A camera's whole numbers are depths in millimetres.
+        self.scale = (1.0 if space.dtype.kind == "f" else 1e-3) if self.is_camera else _pixel_scale(space)
         self.dtype = torch.bfloat16 if bfloat16 else torch.float32
         plan = [(32, 8, 4, 0), (64, 4, 2, 0), (64, 3, 1, 0)]
         if min(height, width) < 36:
@@ -101,6 +105,8 @@ class ImageEncoder(nn.Module):
 
     def _convolve(self, pixels: Tensor) -> Tensor:
         hidden = pixels.mul_(self.scale)
+        if self.is_camera:  # nothing says how large its values are, and this leaves the small ones as they are
+            hidden = hidden.sign() * hidden.abs().log1p()
         for convolution in self.convolutions:
             hidden = convolution(hidden).relu()
         return hidden
@@ -162,7 +168,7 @@ class CustomEncoder(nn.Module):
         super().__init__()
         self.structure = space_tree(space)
         self.scales = [
-            1 / max(float(leaf.high.max()), 1.0) if image_axes(leaf) else 1 for leaf in leaves(self.structure)
+            _pixel_scale(leaf) if image_axes(leaf) and not is_camera(leaf) else 1 for leaf in leaves(self.structure)
         ]
         self.one_hots = nn.ModuleList(_one_hot_or(leaf, nn.Identity()) for leaf in leaves(self.structure))
         self.encoder = encoder
@@ -187,6 +193,10 @@ def make_encoder(
 
     encoders = [encoder_of(leaf) for leaf in leaves(structure)]
     return encoders[0] if structure is space else TreeEncoder(structure, encoders)
+
+
+def _pixel_scale(space: spaces.Box) -> float:
+    return 1 / max(float(space.high.max()), 1.0)
 
 
 def _one_hot_or(space: Space, other: nn.Module) -> nn.Module:

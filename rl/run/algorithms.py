@@ -66,7 +66,8 @@ def preset(algo: type[AnyAgent] | str, env_id: str, **changes: Any) -> Any:
     for field in dataclasses.fields(algo.config_class):
         has_default = field.default is not dataclasses.MISSING or field.default_factory is not dataclasses.MISSING
         require(has_default or field.name in changes, f"{field.name} has no default: give it a value")
-    return algo.config_class.from_dict(values | changes)
+    config = algo.config_class.from_dict(values | changes)
+    return config.with_open(vars(config).keys() - changes)  # a preset is tuned for few lanes
 
 
 def preset_steps(algo: type[AnyAgent] | str, env_id: str) -> int:

@@ -1,14 +1,15 @@
 """Evaluates an agent now and then while it trains."""
 
 import contextlib
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 from rl.agent.checks import require_same_spaces
 from rl.common.settings import Count, checked
 from rl.common.validation import require
 from rl.envs.ensure import EnvLike, ensure_copies
+from rl.envs.vector.batched import BatchedVecEnv
 from rl.eval.evaluate import evaluate_unless_endless, require_episodes_end
 from rl.eval.record import CANT_RENDER, rl_record
 from rl.files.text import PathLike
@@ -20,7 +21,8 @@ EVALUATION_SEED = 1_000_000
 class Evaluator:
     """Plays `episodes` episodes of `env`, from the same seeds each time. One is due every `period` steps.
 
-    With `video_folder`, each evaluation also records an episode into that folder.
+    With `video_folder`, each evaluation also records an episode into that folder. With `hands_back`, `env` is the
+    agent's simulator, and its episodes go on after an evaluation if its state can be saved.
     """
 
     def __init__(
@@ -32,12 +34,13 @@ class Evaluator:
         episodes: int = 5,
         deterministic: bool = True,
         video_folder: PathLike | None = None,
+        hands_back: bool = False,
     ) -> None:
         self._agent, self._deterministic, self._video_folder = agent, deterministic, video_folder
         self._period: int = checked("period", period, Count)
         self._episodes: int = checked("episodes", episodes, Count)
         self._env = ensure_copies(env, min(episodes, agent.env.copies))
-        self._owns_env = self._env is not env
+        self._owns_env, self.hands_back = self._env is not env, hands_back
         with contextlib.ExitStack() as on_failure:
             on_failure.callback(self.close)
             require_same_spaces((agent.policy.observation_space, agent.policy.action_space), self._env)
@@ -55,6 +58,15 @@ class Evaluator:
         """Refuse an environment whose episodes never end, before any training."""
         require_episodes_end(self._env, self._agent.policy, EVALUATION_SEED)
 
+    def problems(self) -> Iterator[str]:
+        """What is worth a warning before the run."""
+        env, length = self._env, self._period // self._env.num_envs
+        if self.hands_back and length < (env.time_limit or 0) and cast(BatchedVecEnv, env).save_state() is None:
+            yield (
+                f"each evaluation resets the simulator, so no training episode gets past step {length:,} of "
+                f"{env.time_limit:,}: raise eval_period, which counts the steps of all {env.num_envs:,} lanes"
+            )
+
     def evaluate(self) -> dict[str, float]:
         """`eval_reward`, `eval_length`, and `eval_success_rate` where the environment reports success.
 
@@ -62,7 +74,7 @@ class Evaluator:
         """
         policy, self.evaluated_steps = self._agent.policy, self._agent.steps
         options: dict[str, Any] = {"seed": EVALUATION_SEED, "deterministic": self._deterministic}
-        with self._agent.data.collector.stopwatch.measure("logging"):
+        with self._agent.data.collector.stopwatch.measure("logging"), self._borrowed():
             result = evaluate_unless_endless(
                 self._env, policy, self._episodes, between_steps=self._between_steps, **options
             )
@@ -72,6 +84,17 @@ class Evaluator:
                 rl_record(self._env, policy, 1, Path(self._video_folder, f"{self.evaluated_steps:010d}.mp4"), **options)
         names = "mean_reward", "mean_length", "success_rate", "mean_team_reward"
         return {f"eval_{name.removeprefix('mean_')}": result[name] for name in names if name in result}
+
+    @contextlib.contextmanager
+    def _borrowed(self) -> Iterator[None]:
+        env, collector = cast(BatchedVecEnv, self._env), self._agent.data.collector
+        state = env.save_state() if self.hands_back and collector.holds_env else None
+        holder = env.ownerships[0].holder
+        try:
+            yield
+        finally:
+            if state is not None and holder is not None and env.restore_state(state):
+                env.claim(holder)
 
     def close(self) -> None:
         """Close the environments that it made."""

@@ -266,7 +266,8 @@ class Loop:
             require_in_place(self.out, self.agent)  # a video would make the folder anew
         began = time.monotonic()
         modes = {module: module.training for module in self.agent.policy.modules()}
-        saver = self.checkpointer if self.agent.peers.size == 1 and not self.waits_for_episodes else None
+        is_whole = not (self.waits_for_episodes or (self.evaluator and self.evaluator.hands_back))
+        saver = self.checkpointer if self.agent.peers.size == 1 and is_whole else None
 
         def between_steps() -> None:
             if time.monotonic() - began < LONG_SECONDS:

@@ -16,6 +16,7 @@ from rl.common.settings import Count, LinearSchedule, checked
 from rl.common.validation import require
 from rl.envs.ensure import EnvLike
 from rl.files.text import PathLike
+from rl.nn.actions import has_bounds
 from rl.run.background import require_background_works
 from rl.run.evaluator import Evaluator
 from rl.run.logging.progress import warn_of_unusable_gpu
@@ -23,7 +24,7 @@ from rl.run.loop import Loop, exited, waits_for_episodes
 from rl.run.loop_position import has_work_left
 from rl.run.run_folder import RUN_FILE, discarded_if_it_fails_at_once, locked, own_run
 from rl.run.signals import StopSignals, Terminated
-from rl.run.train_config import TrainConfig
+from rl.run.train_config import TrainConfig, is_evaluated_on_itself, options_for
 
 
 def train(
@@ -40,7 +41,7 @@ def train(
     `out` is the run's folder; without one, nothing is written. An agent loaded from a run goes on in it, with
     that run's `keep_checkpoints` unless it is given again. `rl train --help` lists the `options` last.
     Evaluation is on `eval_env`, or on new copies of the agent's environment if that came from an id or a factory
-    and is not live; otherwise there is none.
+    and is not live. A simulator is evaluated on itself. Otherwise there is none.
     `on_metrics` is called with each row of metrics. If it raises, the run is saved and the exception passed on.
     Ctrl-C and SIGTERM save a checkpoint, then raise KeyboardInterrupt and SystemExit.
     """
@@ -64,7 +65,7 @@ def run_training(
     earlier = own_run(folder, agent).get("train", {}) if folder else {}
     if "keep_checkpoints" in earlier:  # the default would delete what the run was told to keep
         options.setdefault("keep_checkpoints", earlier["keep_checkpoints"])
-    config = TrainConfig.from_dict(options)
+    config = options_for(agent, options, eval_env is not None)
     require(on_metrics is None or callable(on_metrics), f"on_metrics must be a function of a row, not {on_metrics!r}")
     require(folder or not (config.tensorboard or config.video), "tensorboard and video need a folder: pass out")
     require_can_train(agent, config)
@@ -90,9 +91,9 @@ def run_training(
                 stack.enter_context(discarded_if_it_fails_at_once(folder, agent))
         warn_of_unusable_gpu()
         if agent.peers.rank == 0:
-            for problem in _futile_settings(agent, steps, folder):
+            for problem in [*_futile_settings(agent, steps, folder), *(evaluator.problems() if evaluator else ())]:
                 warnings.warn(problem, stacklevel=3)
-            remark = f"{remark}\n{_rate_past_the_schedule(agent, steps)}".strip()
+            remark = "\n".join(filter(None, [remark, _rate_past_the_schedule(agent, steps), _action_range(agent)]))
             if remark and config.progress:
                 print(remark, file=sys.stderr)
         loop = Loop(agent, steps, folder, config, evaluator, evaluator_now, on_metrics, signals, stack)
@@ -143,6 +144,13 @@ def _rate_past_the_schedule(agent: AnyAgent, steps: int) -> str:
     return ""
 
 
+def _action_range(agent: AnyAgent) -> str:
+    reach = vars(agent.config).get("action_range")
+    if reach is None or has_bounds(agent.env.single_action_space):
+        return ""
+    return f"the actions have no bounds, so {agent.name} takes them from {-reach:g} to {reach:g}: see action_range"
+
+
 @contextlib.contextmanager
 def _deterministic_convolutions() -> Iterator[None]:
     """cuDNN otherwise picks kernels whose sums differ from run to run, and a resume would not be exact."""
@@ -156,8 +164,10 @@ def _deterministic_convolutions() -> Iterator[None]:
 
 def _make_evaluator(agent: AnyAgent, env: EnvLike, out: Path | None, config: TrainConfig) -> Evaluator | None:
     require(config.eval_period or env is None, "eval_env needs an eval_period")
-    if env is None and agent.data.collector.is_live:
-        env = agent.env if config.asks_for_evaluation else None  # a game has only one
+    is_live = agent.data.collector.is_live
+    borrows = env is None and not is_live and is_evaluated_on_itself(agent.env, config.eval_period)
+    if borrows or (env is None and is_live):
+        env = agent.env if borrows or config.asks_for_evaluation else None  # a game has only one
     elif env is None:
         env = agent.env.source
     require(
@@ -173,4 +183,5 @@ def _make_evaluator(agent: AnyAgent, env: EnvLike, out: Path | None, config: Tra
         episodes=config.eval_episodes,
         deterministic=config.eval_deterministic,
         video_folder=out.absolute() / "videos" if out and config.video else None,
+        hands_back=borrows,
     )

@@ -1,10 +1,18 @@
 """The options of `rl.train`."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
+from typing import Any
 
+from rl.agent.agent import AnyAgent
+from rl.agent.defaults import FEW_LANES, for_lanes
 from rl.common.limits import require_sizes
 from rl.common.settings import Count, Positive, Settings
 from rl.common.validation import import_extra, require
+from rl.envs.vector.base import VecEnv
+from rl.envs.vector.batched import BatchedVecEnv
+
+EVAL_PERIOD, EPISODES_BETWEEN_EVALUATIONS, SIMULATOR_EPISODES = 25_000, 5, 100
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -12,12 +20,12 @@ class TrainConfig(Settings):
     """The options of `rl.train`, which are also flags and the keys of a config file's [train] table."""
 
     log_period: Count = 1000
-    """Steps between rows of metrics.csv."""
+    """Steps between rows of metrics.csv. With over 32 lanes, this default and eval_period's grow with them."""
     info_keys: tuple[str, ...] = ()
     """Keys of an episode's last info to log, beside those that the environment declares."""
     tensorboard: bool = False
     """Write the metrics for TensorBoard too."""
-    eval_period: Count | None = 25_000
+    eval_period: Count | None = EVAL_PERIOD
     """Steps between evaluations. There is also one at the end. None turns them off."""
     eval_episodes: Count = 5
     """Episodes in each evaluation."""
@@ -53,3 +61,24 @@ class TrainConfig(Settings):
     @property
     def asks_for_evaluation(self) -> bool:
         return self.video or self.target_reward is not None or self.eval_period not in (None, TrainConfig.eval_period)
+
+
+def options_for(agent: AnyAgent, given: Mapping[str, Any], has_eval_env: bool = False) -> TrainConfig:
+    """The `given` options, with defaults for the rest that follow the lanes."""
+    config, env = TrainConfig.from_dict(given), agent.env
+    if agent.default_steps:  # its steps are gradient steps
+        return config
+    defaults = {"log_period": for_lanes(TrainConfig.log_period, env.num_envs)}
+    if has_eval_env or env.source or env.is_simulator or config.asks_for_evaluation:
+        defaults["eval_period"] = period = for_lanes(EVAL_PERIOD, env.num_envs)
+        if not has_eval_env and is_evaluated_on_itself(env, config.eval_period if "eval_period" in given else period):
+            # All lanes play then, so one evaluation costs an episode of each, and more episodes cost nothing.
+            defaults["eval_period"] = max(period, EPISODES_BETWEEN_EVALUATIONS * (env.time_limit or 0) * env.num_envs)
+            defaults["eval_episodes"] = max(config.eval_episodes, min(env.copies, SIMULATOR_EPISODES))
+    return TrainConfig.from_dict(defaults | dict(given))
+
+
+def is_evaluated_on_itself(env: VecEnv, period: int | None) -> bool:
+    """Where a second one can't be made, or would be large and seldom used."""
+    is_large = isinstance(env, BatchedVecEnv) and env.num_envs > FEW_LANES
+    return env.is_simulator or (is_large and (period or 0) >= for_lanes(EVAL_PERIOD, env.num_envs))

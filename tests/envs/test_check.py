@@ -179,10 +179,10 @@ def test_bad_arguments():
         check_env(None)
     with pytest.raises(UsageError, match="steps must be"):
         check_env(Toy, steps=0)
-    with pytest.raises(UsageError, match="vector environment"):
-        check_env(lambda: gymnasium.vector.SyncVectorEnv([Toy]))
-    with pytest.raises(UsageError, match="vector environment"):
-        check_env(f"{__name__}:vector_toy")
+
+
+def test_a_vector_environment_of_single_ones_is_checked_by_its_first():
+    assert check_env(f"{__name__}:vector_toy") == check_env(Toy())
 
 
 def vector_toy():

@@ -1,11 +1,11 @@
 """Plays an environment at random for a moment, and reports what would ruin or slow its training."""
 
+import contextlib
 import copy
 import hashlib
 import statistics
 import time
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any, get_args
 
@@ -15,6 +15,8 @@ from gymnasium import spaces
 from rl.common.grids import find_code_grids
 from rl.common.settings import Count, Natural, checked
 from rl.common.spaces import has_mask_part
+from rl.common.validation import require
+from rl.envs.check.one_lane import OneLane
 from rl.envs.check.setup import Level, check_setup
 from rl.envs.check.values import (
     Broken,
@@ -25,12 +27,14 @@ from rl.envs.check.values import (
     is_scalar,
     leaf_values,
 )
-from rl.envs.ensure import EnvLike, is_source
+from rl.envs.ensure import EnvLike, ensure_vec_env, is_source
 from rl.envs.goals.check import GoalStep, goal_findings, goals_in
 from rl.envs.multi_agent.one_agent import OneAgent
 from rl.envs.multi_agent.parallel_game import ParallelGame
 from rl.envs.recipe import EnvRecipe
+from rl.envs.vector.adapters.table import is_vector
 from rl.envs.vector.base import snapshot
+from rl.envs.vector.batched import BatchedVecEnv
 from rl.envs.wrappers.actions import mask_misfit
 from rl.envs.wrappers.encodable import only_encodable
 from rl.envs.wrappers.legacy import as_gymnasium
@@ -55,27 +59,47 @@ class Finding:
 def check_env(env: EnvLike, *, steps: int = 1000, buffer_size: int = 1_000_000, seed: int = 0) -> list[Finding]:
     """What up to `steps` random legal actions reveal, errors first. A slow environment gets fewer steps.
 
-    `env` is an id, a factory, or one environment, which is left open. To find unseeded randomness the actions are
-    repeated, where possible on a second environment, after the first is closed. The memory that is reported is
+    `env` is an id, a factory, or an environment or a simulator, which is left open. To find unseeded randomness the
+    actions are repeated, where possible on a second environment, after the first is closed. The memory reported is
     for a replay buffer of `buffer_size` steps.
     """
     steps, buffer_size = checked("steps", steps, Count), checked("buffer_size", buffer_size, Count)
     seed = checked("seed", seed, Natural)
     source = EnvRecipe(id=env) if isinstance(env, str) else env
-    first = _Play(source, seed)
+    env = source() if is_source(source) else source
+    if not is_vector(env):
+        return _findings(_Play(env, seed, owned=env is not source), source, steps, buffer_size)
+    lanes = ensure_vec_env(env if env is source else lambda: env)  # which closes only what a factory made
+    with contextlib.closing(lanes) if lanes is not source else contextlib.nullcontext():
+        one = OneLane(lanes) if isinstance(lanes, BatchedVecEnv) else _first_of(lanes)
+        return _findings(_Play(one, seed, owned=False), one, steps, buffer_size)
+
+
+def _first_of(lanes: Any) -> Any:
+    inside = getattr(lanes, "games", lanes)
+    require(hasattr(inside, "envs"), "these environments are in other processes: check their id or factory")
+    return inside.envs[0]
+
+
+def _findings(first: "_Play", source: EnvLike, steps: int, buffer_size: int) -> list[Finding]:
+    seed, is_batch = first.seed, isinstance(first.env, OneLane)
     with first.session():
         check_setup(first.env, buffer_size, first.report)
         first.play(steps)
         first.check_scales()
         first.check_for_codes()
         first.check_progress(steps)
-        for level, message in goal_findings(first.env, first.goal_steps):
+        notes = first.env.notes() if isinstance(first.env, OneLane) else goal_findings(first.env, first.goal_steps)
+        for level, message in notes:
             first.report(level, message)
         repeated = first.digests if first.live else first.repeat()
     if first.finished and first.live:
         first.report("note", "the environment is live, so whether a seed repeats a run was not checked")
+    elif first.finished and is_batch:  # there may be no second one
+        if _differ(first.digests, repeated):
+            first.report("note", "the same seed and actions gave another result, so runs and evaluations will vary")
     elif first.finished:
-        second = _Play(source, seed)
+        second = _Play(source() if is_source(source) else source, seed, owned=is_source(source))
         with second.session():
             second.play(_REPLAYED_STEPS, first.actions)
         if _differ(first.digests, second.digests):
@@ -101,9 +125,9 @@ def _differ(digests: list[bytes], others: list[bytes]) -> bool:
 class _Play:
     """One environment from its first reset to its closing, and what was seen on the way."""
 
-    def __init__(self, source: EnvLike, seed: int) -> None:
-        self.owned, self.seed = is_source(source), seed
-        env = as_gymnasium(source() if self.owned else source)
+    def __init__(self, env: Any, seed: int, *, owned: bool) -> None:
+        self.owned, self.seed = owned, seed
+        env = env if isinstance(env, ParallelGame) else as_gymnasium(env)
         self.env = OneAgent(env) if isinstance(env, ParallelGame) else only_encodable(env)
         self.live = bool((self.env.metadata or {}).get("live"))
         self.finished = False
@@ -122,7 +146,7 @@ class _Play:
         # What follows the first bracket or colon may vary from step to step: the fault is still the same.
         self.findings.setdefault(message.partition(": ")[0].partition(" (")[0], Finding(level, message))
 
-    @contextmanager
+    @contextlib.contextmanager
     def session(self) -> Iterator[None]:
         try:
             yield
@@ -153,7 +177,7 @@ class _Play:
 
     def repeat(self) -> list[bytes]:
         """The digests of the first steps, played again on this same environment."""
-        again = _Play(self.env, self.seed)
+        again = _Play(self.env, self.seed, owned=False)
         with again.session():
             again.play(_REPEATED_STEPS, self.actions)
         return again.digests
@@ -264,7 +288,7 @@ class _Play:
         if taken < steps:
             self.report("note", f"only {taken:,} of {steps:,} steps were checked, to save time")
         seconds = statistics.median(self.durations)
-        if seconds > _SLOW_STEP_SECONDS:
+        if seconds > _SLOW_STEP_SECONDS and not isinstance(self.env, OneLane):
             cost = f"a step takes {seconds * 1e3:,.0f} ms, so a million take {seconds * 1e6 / 3600:.1f} hours"
             if self.live:
                 self.report("note", f"{cost}: an off-policy algorithm needs the fewest")
@@ -275,5 +299,5 @@ class _Play:
             self.report(
                 "warning" if taken >= 1000 else "note",
                 f"no episode ended in {taken:,} steps, and evaluation waits for an end: unless episodes are "
-                "just long, use --time-limit N",
+                f"just long, {'give it a time limit' if isinstance(self.env, OneLane) else 'use --time-limit N'}",
             )

@@ -9,7 +9,6 @@ from gymnasium import spaces
 
 from rl.common.machine import memory_limit
 from rl.common.spaces import ARRAY_SPACES, nbytes, require_action_space
-from rl.common.validation import require
 from rl.envs.check.values import Broken, leaf_spaces
 from rl.envs.vector.local import find_attribute
 from rl.envs.wrappers.encodable import left_out_message
@@ -21,11 +20,7 @@ Level = Literal["error", "warning", "note"]
 
 
 def check_setup(env: gym.Env[Any, Any], buffer_size: int, report: Callable[[Level, str], None]) -> None:
-    if isinstance(adapter := env.unwrapped, LegacyEnv):
-        require(
-            not hasattr(adapter.env, "num_envs"),
-            "this is a vector environment: check one of the environments inside it",
-        )
+    if isinstance(env.unwrapped, LegacyEnv):
         report(
             "note",
             "the environment is adapted as one of the old Gym API: if step() returns four values, set "
@@ -50,9 +45,11 @@ def check_setup(env: gym.Env[Any, Any], buffer_size: int, report: Callable[[Leve
         size = buffer_size * (nbytes(observations) / (find_attribute(env, "stack_size") or 1) + nbytes(actions) + 30)
     except UsageError as error:
         raise Broken(str(error)) from None
+    unbounded: Level = "note" if hasattr(env, "lanes") else "warning"  # most simulators' actions are
     for name, box in leaf_spaces(actions, "action"):
         if isinstance(box, spaces.Box) and np.abs([box.low, box.high], dtype=float).max() >= 1e30:
-            report("warning", f"{name} is unbounded, so a policy can't be scaled to it: give its Box finite limits")
+            cure = "give its Box finite limits, or set action_range for a replay algorithm"
+            report(unbounded, f"{name} is unbounded, so a policy takes its useful values to be near -1 to 1: {cure}")
     amount = f"{size / 1e9:,.1f} GB" if size >= 1e9 else f"{size / 1e6:.3g} MB"
     need = f"a replay buffer of {buffer_size:,} steps needs about {amount}"
     if size > 0.8 * memory_limit():

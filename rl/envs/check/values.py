@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 from gymnasium import spaces
 
+from rl.common.cameras import is_camera
 from rl.common.spaces import choice_counts, flat_mask
 from rl.envs.wrappers.actions import observed_mask, random_legal_action
 
@@ -41,7 +42,9 @@ def is_scalar(value: Any, kinds: str) -> bool:
 
 
 def is_picture(space: spaces.Box) -> bool:
-    """Whether its encoder scales it by its bounds, so that the size of its values doesn't matter."""
+    """Whether its encoder scales it, so that the size of its values doesn't matter."""
+    if is_camera(space):
+        return True
     sides = sorted(space.shape)[-2:]
     if len(sides) == 2 and space.dtype == np.uint8:
         return sides[0] >= 5

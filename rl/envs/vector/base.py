@@ -16,6 +16,7 @@ from gymnasium.vector.utils import batch_space, concatenate, create_empty_array,
 from rl.common.spaces import Space
 from rl.common.tree import Array, Tree
 from rl.common.validation import require
+from rl.envs.vector.metrics import SimulatorMetrics
 
 Info: TypeAlias = dict[str, Any]
 Outcome: TypeAlias = tuple[Tree, Any, Any, Any, Info]
@@ -96,6 +97,8 @@ class VecEnv(VectorEnv[Any, Any, Any]):
 
     source: Any = None  # the id, recipe or factory that can make more of these, if there is one
     takes_any_count = False  # whether `source` makes one environment at a time, so that `num_envs` can be chosen
+    is_simulator = False  # one of which a process may have no second, so that it is made once and evaluated on itself
+    time_limit: int | None = None  # in steps, where a simulator declares it
 
     def __init__(self, num_envs: int, properties: EnvProperties, ownerships: Sequence[Ownership]) -> None:
         self.num_envs = num_envs
@@ -106,7 +109,7 @@ class VecEnv(VectorEnv[Any, Any, Any]):
         self.action_space = batch_space(properties.action_space, num_envs)
         self.metadata = {**properties.metadata, "autoreset_mode": properties.autoreset_mode}
         self.render_mode = properties.render_mode
-        self.ownerships = ownerships
+        self.ownerships, self.metrics = ownerships, SimulatorMetrics()
         self._token = Ownership.new_token()
 
     def __del__(self) -> None:

@@ -10,13 +10,12 @@ import numpy as np
 import torch
 from gymnasium.vector import AutoresetMode
 
-from rl.common.tree import Array, Tree, leaves, take, to_numpy, to_tensors
+from rl.common.tree import Array, Tree, leaves, put, take, to_numpy, to_tensors
+from rl.common.validation import require
 from rl.envs.vector.base import EnvProperties, Info, Outcome, Ownership, Start, VecEnv
 from rl.envs.vector.local import find_attribute
 from rl.envs.wrappers.encodable import encodable_space, encodable_values, unencodable_parts
 from rl.envs.wrappers.layers import require_no_remote_statistics, require_no_statistics
-
-NO_FINAL_OBS = 'the end of an episode with no info["final_obs"]: give the observations from before the reset there'
 
 
 class BatchInfos:
@@ -87,6 +86,8 @@ class BatchedVecEnv(VecEnv):
     """False where that is only assumed, so that an end with no final observation may mean that it is not so."""
     may_be_plain_torch = False
     """Whether it is worth trying to compile `step_all`."""
+    is_kept_open = False
+    """While this is set, `close` leaves the environment as it is."""
 
     def __init__(self, env: Any, num_envs: int, properties: EnvProperties, *, owned: bool) -> None:
         require_no_statistics(env)
@@ -151,7 +152,9 @@ class BatchedVecEnv(VecEnv):
         final, infos_now = on_host(outcome.final_obs), outcome.infos_now
         if self.resets is AutoresetMode.DISABLED and ended.any():
             final = to_numpy(obs)
-            obs, infos_now = self.reset_some(ended) or (obs, infos_now)
+            if starts := self.reset_some(ended):
+                obs, infos_now = to_numpy(obs), starts.infos
+                put(obs, ended, take(to_numpy(starts.obs), ended))
         rows: list[Outcome] = []
         for lane in range(self.num_envs):
             info = outcome.infos[lane]
@@ -169,7 +172,11 @@ class BatchedVecEnv(VecEnv):
         return function(lambda name: functools.partial(self.call_first, name) if self._has(name) else None, *args)
 
     def close_extras(self, **kwargs: Any) -> None:
-        if self._owned:
+        if self._owned and not self.is_kept_open:
+            self._close()
+
+    def _close(self) -> None:
+        if hasattr(self.env, "close"):
             self.env.close()
 
     def _encodable(self, obs: Tree) -> Tree:
@@ -182,6 +189,14 @@ class BatchedVecEnv(VecEnv):
     def _values_of(self, name: str) -> Sequence[Any]:
         """Each environment's value of an attribute that it has."""
         raise NotImplementedError
+
+
+def require_all_lanes(batch_size: int, num_envs: int) -> None:
+    require(
+        batch_size == num_envs,
+        f"each step of this vector environment gives {batch_size} of its {num_envs} lanes, whichever are ready "
+        "first, and we step all lanes together: leave out its batch_size",
+    )
 
 
 def on_host(value: Any) -> Any:
@@ -198,7 +213,7 @@ def lane_info(batched: Info, lane: int) -> Info:
     for key, values in batched.items():
         is_mask = isinstance(key, str) and key.startswith("_") and key[1:] in batched
         if not is_mask and (f"_{key}" not in batched or batched[f"_{key}"][lane]):
-            if key == "final_obs":
+            if key in ("final_obs", "final_observation"):
                 info[key] = take(values, lane)
             elif isinstance(values, dict):
                 info[key] = lane_info(values, lane)

@@ -8,20 +8,14 @@ import gymnasium as gym
 from rl.common.spaces import space_from_json, space_to_json
 from rl.common.validation import accepts, require
 from rl.envs.multi_agent.parallel_game import ParallelGame, is_multi_agent
+from rl.envs.vector.adapters.table import is_vector
 from rl.envs.vector.base import Info, Outcome, Ownership
-
-
-def is_vector(env: Any) -> bool:
-    """Whether `env` steps a batch of environments. Isaac Lab's do, though their class is `gymnasium.Env`."""
-    if isinstance(env, gym.Env):
-        return all(hasattr(env.unwrapped, name) for name in ("num_envs", "single_observation_space"))
-    return isinstance(env, gym.vector.VectorEnv) or hasattr(env, "num_envs")
 
 
 def as_gymnasium(env: Any) -> gym.Env[Any, Any]:
     require(
         inspect.isclass(env) or not is_vector(env),
-        f"{type(env).__name__} is a vector environment, but workers and checks take single ones: use it as it is",
+        f"{type(env).__name__} is a vector environment, but workers take single ones: use it as it is",
     )
     if is_multi_agent(env):
         return ParallelGame(env)

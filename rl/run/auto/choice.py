@@ -18,7 +18,7 @@ from rl.common.machine import Device, resolve_device
 from rl.common.settings import Count, checked
 from rl.common.spaces import space_tree
 from rl.common.tree import leaves
-from rl.envs.ensure import EnvLike, ensure_copies
+from rl.envs.ensure import EnvLike, ensure_copies, simulators_made_once
 from rl.envs.recipe import EnvRecipe
 from rl.envs.vector.base import VecEnv
 from rl.errors import UsageError
@@ -49,6 +49,7 @@ class Choice(NamedTuple):
         return "\n".join([f"auto chose {self.plan.algo.name}:", *(f"- {reason}" for reason in self.plan.reasons)])
 
 
+@simulators_made_once()
 def auto(
     env: EnvLike,
     steps: int,

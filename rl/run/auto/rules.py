@@ -15,7 +15,7 @@ from rl.algos.tqc import TQC
 from rl.common.settings import Count, LinearSchedule, checked
 from rl.common.spaces import action_kinds, nbytes, space_tree
 from rl.common.tree import leaves
-from rl.nn.actions import is_bounded
+from rl.nn.actions import has_bounds
 from rl.nn.encoders import has_image
 from rl.nn.normalizers import ObservationNorm
 from rl.run.auto.task import Task
@@ -91,11 +91,11 @@ def _obstacle(algo: type[AnyAgent], task: Task, given: Mapping[str, Any], init_a
 
 def _algorithms(task: Task, steps: int, lanes: int) -> list[tuple[type[AnyAgent], str]]:
     """Those that can learn the task, the best first, each with its reason."""
-    kinds, parts = action_kinds(task.actions), leaves(space_tree(task.actions))
+    kinds = action_kinds(task.actions)
     replay: list[tuple[type[AnyAgent], str]]
     if isinstance(task.actions, spaces.Discrete):
         replay = [(DQN, "an action is one of a few choices, and replay needs the fewest steps")]
-    elif kinds == {spaces.Box} and all(is_bounded(part).all() for part in parts):
+    elif kinds == {spaces.Box} and has_bounds(task.actions):
         reason = "actions are continuous, and replay needs the fewest steps"
         replay = [(CrossQ, reason), (TQC, reason)]
         if task.has_outliers:

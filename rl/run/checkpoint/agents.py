@@ -131,6 +131,10 @@ def make_agent(
 ) -> AnyAgent:
     """The agent that `description` is of, untrained."""
     algo = stored_algorithm(description, algo, to_train=True)
+    if isinstance(config, AgentConfig):  # where it leaves them open, the networks are those that were saved
+        stored = description["config"]
+        config = config.with_defaults(critic_only=stored.get("critic_only", ()), cameras=stored.get("cameras", True))
+        config = config.with_open(config.open_settings - {"critic_only"})
     config, env = config or stored_config(description, algo, to_train=True), stored_env(description, env)
     if algo in BUILT_IN.values():  # a user's class may bring the networks itself
         networks = stored_networks(description, networks)

@@ -148,9 +148,8 @@ def stored_config(description: Mapping[str, Any], algo: type[AnyAgent], *, to_tr
         f"{' and '.join(functions)} was your own function or object, and isn't stored: load it in Python, with config=",
     )
     known = {field.name for field in dataclasses.fields(algo.config_class)}
-    return algo.config_class.from_dict(
-        {name: value for name, value in values.items() if name not in functions and (to_train or name in known)}
-    )
+    values = {name: value for name, value in values.items() if name not in functions and (to_train or name in known)}
+    return algo.config_class.from_dict(values).with_open(())  # a setting that is newer than the file stays off
 
 
 def stored_networks(description: Mapping[str, Any], networks: Networks | None) -> Networks:

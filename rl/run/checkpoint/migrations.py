@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from rl.common.cameras import has_camera
 from rl.common.settings import LinearSchedule, setting_to_json
 from rl.common.spaces import space_from_json, space_tree
 from rl.common.tree import leaves, put, take, tree_map
@@ -46,6 +47,8 @@ def migrated_description(description: dict[str, Any]) -> dict[str, Any]:
         for name in "lr", "critic_lr":
             if config.get(name) == setting_to_json(LinearSchedule(start, 0, steps)):
                 config[name] = setting_to_json(LinearSchedule(start, 0, steps, float(f"{start / 10:g}")))
+    if "observation_space" in description and has_camera(space_from_json(description["observation_space"])):
+        config["cameras"] = False  # they were flattened
     return description | {"config": config}
 
 

@@ -11,9 +11,10 @@ from gymnasium import spaces
 
 from rl.agent.agent import AnyAgent
 from rl.agent.warm_start import describe_warm_start
-from rl.common.grids import grid_layout, with_code_grids
+from rl.common.grids import grid_layout
 from rl.common.spaces import action_kinds, space_tree
 from rl.common.tree import leaves, to_tensors
+from rl.nn.architecture import encoder_space
 from rl.nn.batch_renorm import BatchRenorm
 from rl.nn.encoders import image_axes
 from rl.nn.normalizers import ObservationNorm
@@ -43,7 +44,7 @@ class Advisor:
         self._episodes, self._returns_differ, self._has_gained = 0, False, False
         self._streaks: Counter[str] = Counter()
         self._said: set[str] = set()
-        self._space = with_code_grids(agent.policy.observation_space, agent.config.code_grids)
+        self._space = encoder_space(agent.policy.observation_space, agent.config)
         if agent.device.type == "cpu" and not self._is_silent:  # the first row may be many minutes away
             for topic, message in self._large_pictures():
                 self._say(topic, message)

@@ -90,6 +90,7 @@ class Logger:
         steps, now = self._agent.steps, time.perf_counter()
         if steps == self._written_steps and not extra:
             return
+        self._take_simulator_metrics()
         row = {"steps": steps, "seconds": round(self._earlier_seconds + now, 3), **self._episode_means()}
         row |= {name: total / self._counts[name] for name, total in self._sums.items()} | extra
         row["steps_per_second"] = (steps - self._timed_steps) / (now - self._written_time)
@@ -161,6 +162,7 @@ class Logger:
         """Note all that the coming rows depend on, so that a resume writes the same ones."""
         if self._metrics:
             self.flush()
+            self._take_simulator_metrics()
             self._bookmark["figures"] = {
                 "at": moment_of(self._agent),
                 "written_steps": self._written_steps,
@@ -169,6 +171,12 @@ class Logger:
                 "sums": {name: [repr(total), self._counts[name]] for name, total in self._sums.items()},
                 "actions": [[int(action), int(count)] for action, count in self._action_counts.items()],
             }
+
+    def _take_simulator_metrics(self) -> None:
+        for name, (total, count) in self._agent.env.metrics.take().items():
+            column = f"env/{name.lstrip('/')}"
+            self._sums[column] += total
+            self._counts[column] += count
 
     def _take_figures(self, figures: Mapping[str, Any]) -> None:
         self._written_steps = figures["written_steps"]

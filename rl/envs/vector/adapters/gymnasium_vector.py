@@ -12,8 +12,9 @@ from gymnasium.wrappers.vector import RecordEpisodeStatistics
 
 from rl.common.tree import Array, Tree, leaves, put, to_numpy
 from rl.common.validation import require
+from rl.envs.vector.adapters.simulator import known_limit, last_infos, stagger_counters
 from rl.envs.vector.base import EnvProperties, Info, Ownership, quiet_display_probe
-from rl.envs.vector.batched import NO_FINAL_OBS, BatchedVecEnv, BatchInfos, Outcomes, Starts, on_host
+from rl.envs.vector.batched import BatchedVecEnv, BatchInfos, Outcomes, Starts, on_host
 from rl.envs.vector.local import find_attribute
 from rl.envs.wrappers.layers import layers
 from rl.errors import EnvError
@@ -22,22 +23,25 @@ RECORDED = "episode_returns", "episode_lengths", "episode_start_times", "prev_do
 
 
 class GymnasiumVecEnv(BatchedVecEnv):
-    def __init__(self, env: VectorEnv[Any, Any, Any], *, owned: bool) -> None:
+    def __init__(self, env: VectorEnv[Any, Any, Any], *, owned: bool, resets: AutoresetMode | None = None) -> None:
         self.env: Any = env
         self._can_call = hasattr(env.unwrapped, "call")
         self._has_masks = self._has("action_masks")
         stack_size = self._values_of("stack_size")[0] if self._has("stack_size") else None
         # Some vector environments share one metadata dict, so the attribute is trusted first.
-        mode = getattr(env.unwrapped, "autoreset_mode", None) or env.metadata.get("autoreset_mode")
+        mode = resets or getattr(env.unwrapped, "autoreset_mode", None) or env.metadata.get("autoreset_mode")
         device = _tensor_device(env, mode)
         self.resets = AutoresetMode(mode or (AutoresetMode.SAME_STEP if device else AutoresetMode.NEXT_STEP))
-        self.is_known_to_reset_at_once, self.may_be_plain_torch = mode is not None, device is not None
+        self.is_simulator = not isinstance(env, VectorEnv)  # it is in Isaac Lab's style
+        self.is_known_to_reset_at_once = mode is not None or self.is_simulator
+        self.may_be_plain_torch = device is not None
         is_next_step = self.resets is AutoresetMode.NEXT_STEP
         require(
             not is_next_step or getattr(env.unwrapped, "shared_memory", True),
             "with shared_memory=False, AsyncVectorEnv resets an ended environment again after reset(), which "
             "looks like a real step: make it with shared_memory=True, or with autoreset_mode='SameStep'",
         )
+        self.time_limit = known_limit(getattr(env.unwrapped, "max_episode_length", None))
         properties = EnvProperties(
             _attribute(env, "single_observation_space"),
             _attribute(env, "single_action_space"),
@@ -45,7 +49,7 @@ class GymnasiumVecEnv(BatchedVecEnv):
             env.render_mode,
             stack_size,
             self._has("compute_reward"),
-            has_time_limit=self._has("_max_episode_steps"),
+            has_time_limit=self.time_limit is not None or self._has("_max_episode_steps"),
             device=device,
         )
         super().__init__(env, _attribute(env, "num_envs"), properties, owned=owned)
@@ -64,15 +68,19 @@ class GymnasiumVecEnv(BatchedVecEnv):
             return [None] * self.num_envs
         with quiet_display_probe():
             rendered = self.env.render()
-        # A simulator whose class is `gymnasium.Env` draws one picture of all its environments.
-        return [on_host(rendered)] * self.num_envs if isinstance(self.env, Env) else list(map(on_host, rendered))
+        is_one_picture = getattr(rendered, "ndim", None) == 3 and rendered.shape[-1] in (3, 4)
+        is_for_all = rendered is None or is_one_picture
+        return [on_host(rendered)] * self.num_envs if is_for_all else list(map(on_host, rendered))
 
-    def close_extras(self, **kwargs: Any) -> None:
+    def stagger(self, shares: torch.Tensor) -> bool:
+        return stagger_counters(self.env.unwrapped, shares)
+
+    def _close(self) -> None:
         inner = self.env.unwrapped
         is_async = isinstance(inner, AsyncVectorEnv)
-        if self._owned and is_async and (self._awaits_answer or not all(p.is_alive() for p in inner.processes)):
+        if is_async and (self._awaits_answer or not all(p.is_alive() for p in inner.processes)):
             inner.close(terminate=True)  # a plain close would wait for the dead or hung worker
-        super().close_extras()
+        super()._close()
 
     def _has(self, name: str) -> bool:
         if self._can_call:
@@ -118,17 +126,20 @@ class GymnasiumVecEnv(BatchedVecEnv):
         if self.resets is not AutoresetMode.SAME_STEP:
             return Outcomes(obs, reward, terminated, truncated, now, now)
         if self.properties.device is not None and isinstance(batched, Mapping):
-            final = batched.get("final_obs")
+            final = batched.get("final_obs", batched.get("final_observation"))
             if final is None or all(isinstance(leaf, torch.Tensor) for leaf in leaves(final)):
+                if "log" in batched:
+                    self.metrics.add_log(batched, terminated, truncated)
                 infos = BatchInfos(last_infos(batched, terminated, truncated, info_keys))
                 return Outcomes(obs, reward, terminated, truncated, infos, now, self._encodable(final))
         ended = np.flatnonzero(np.logical_or(*on_host((terminated, truncated)))).tolist()
         final, finals = to_numpy(obs) if ended else obs, {}
         for lane in ended:
             info = now[lane]
-            if "final_obs" not in info:
-                raise EnvError(f"environment {lane} returned {NO_FINAL_OBS}")
-            put(final, lane, self._encodable(on_host(info.pop("final_obs"))))
+            if (own := info.pop("final_obs", info.pop("final_observation", None))) is None:
+                final = None
+            elif final is not None:
+                put(final, lane, self._encodable(on_host(own)))
             if (final_info := info.pop("final_info", None)) is None:  # any mask is the new episode's
                 final_info = {key: value for key, value in info.items() if key != "action_mask"}
             # A vector wrapper reports the episode beside the final info.
@@ -146,26 +157,6 @@ class GymnasiumVecEnv(BatchedVecEnv):
             plain, masks = BatchInfos(batched), self.env.unwrapped.call("action_masks")
             batched = [plain[lane] | {"action_mask": mask} for lane, mask in enumerate(masks)]
         return BatchInfos(batched, finals)
-
-
-def last_infos(batched: Any, terminated: Any, truncated: Any, keys: Sequence[str]) -> Info:
-    """Copies of a simulator's numbers for each lane, and of `keys`. Where a lane ended, they are its `final_info`'s."""
-    count, finals = len(terminated), batched.get("final_info")
-
-    def copied(now: Any, last: Any, wanted: Sequence[str]) -> Info:
-        found: Info = {}
-        now, last = (part if isinstance(part, Mapping) else {} for part in (now, last))
-        for key, value in {**last, **now}.items():
-            if isinstance(value, torch.Tensor) and (value.shape == (count,) or key in wanted):
-                found[key] = value.detach().clone()
-                if isinstance(last.get(key), torch.Tensor) and key in now:
-                    ended = torch.logical_or(terminated, truncated).reshape(count, *[1] * (value.ndim - 1))
-                    found[key] = torch.where(ended, last[key], value)
-            elif key not in ("final_obs", "final_info") and (nested := copied(now.get(key), last.get(key), ())):
-                found[key] = nested
-        return {key: value for key, value in found.items() if not str(key).startswith("_final")}
-
-    return copied(batched, finals, keys)
 
 
 def _attribute(env: Any, name: str) -> Any:

@@ -1,0 +1,66 @@
+"""Fits the settings that the user left alone to the environment. The agent's config, and so a run, keeps the result."""
+
+import re
+from typing import Any, TypeVar
+
+import torch
+from gymnasium import spaces
+
+from rl.agent.config import AgentConfig
+from rl.common.settings import LinearSchedule
+from rl.common.spaces import Space, nbytes
+from rl.envs.vector.base import VecEnv
+from rl.envs.vector.batched import BatchedVecEnv
+from rl.nn.encoders import has_image
+
+Config = TypeVar("Config", bound=AgentConfig)
+
+FEW_LANES = 32
+PRIVILEGED = {"critic", "privileged", "teacher"}
+BUFFER_BYTES, IMAGE_BATCH_SIZE = 8 * 10**9, 1024
+
+
+def for_lanes(steps: int, lanes: int) -> int:
+    """A count of steps that gives each of many lanes as many as it gives each of `FEW_LANES`."""
+    return max(steps, steps * lanes // FEW_LANES)
+
+
+def privileged_keys(space: Space) -> tuple[str, ...]:
+    """The groups of a Dict that are meant for the critic, such as "critic" and "privileged_state"."""
+    keys = sorted(space.spaces) if isinstance(space, spaces.Dict) else []
+    found = tuple(key for key in keys if PRIVILEGED & set(re.split("[^a-z]", key.lower())))
+    return found if len(found) < len(keys) else ()
+
+
+def fitted_to_env(config: Config, env: VecEnv) -> Config:
+    """The result has no setting left open."""
+    if not config.critic_only:
+        config = config.with_defaults(critic_only=privileged_keys(env.single_observation_space))
+    if env.num_envs > FEW_LANES:
+        kinds = type(config).__mro__
+        for index, kind in reversed(list(enumerate(kinds))):
+            if rule := vars(kind).get("defaults_for_many_lanes"):
+                # A subclass that gives a setting a default of its own has chosen it.
+                chosen = {name for below in kinds[:index] for name in vars(below).get("__annotations__", ())}
+                values = _within_limits(rule(config, env.num_envs), env)
+                config = config.with_defaults(**{name: values[name] for name in values.keys() - chosen})
+        schedules = {name: value for name, value in vars(config).items() if isinstance(value, LinearSchedule)}
+        schedules.pop("cloning_coef", None)  # it belongs to the demonstrations
+        config = config.with_defaults(**{name: _stretched(value, env.num_envs) for name, value in schedules.items()})
+    return config.with_open(())
+
+
+def _within_limits(values: dict[str, Any], env: VecEnv) -> dict[str, Any]:
+    space, lanes = env.single_observation_space, env.num_envs
+    if "buffer_size" in values:
+        room = BUFFER_BYTES * (env.properties.stack_size or 1) // nbytes(space)
+        values["buffer_size"] = max(min(values["buffer_size"], room), 16 * lanes)
+    if "batch_size" in values and has_image(space):
+        values["batch_size"] = min(values["batch_size"], IMAGE_BATCH_SIZE)
+    if values.get("stagger_episodes"):
+        values["stagger_episodes"] = isinstance(env, BatchedVecEnv) and env.stagger(torch.zeros(lanes))
+    return values
+
+
+def _stretched(schedule: LinearSchedule, lanes: int) -> LinearSchedule:
+    return LinearSchedule(schedule.start, schedule.end, for_lanes(schedule.steps, lanes), schedule.after)
