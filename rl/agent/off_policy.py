@@ -100,7 +100,6 @@ class OffPolicyAgent(Agent[ConfigT, PolicyT]):
     """Has a replay buffer in `data`. A subclass is laid out like `SAC`: it explores, and learns from `batches`."""
 
     saved_attributes: ClassVar[tuple[str, ...]] = ("updates", "_learned_until")
-    unsaved_attributes: ClassVar[tuple[str, ...]] = ("_reward_factor",)
     learns_from_demos = replays = True
     data: ReplayBufferDataManager
     updates = 0
