@@ -146,8 +146,13 @@ class BatchCollector(Collector):
         for (each, time), reward, ended, has_ends in zip(times, rewards, endings, endings.any(1).tolist(), strict=True):
             self._returns += reward
             self._lengths += 1
+            known = len(self.episodes)
+            if self.sums.totals and "episode_info" not in each.step.infos:
+                self.sums.clear(self._lengths == 1)  # the lane may have left an episode unfinished
             if has_ends or each.took_part is not None or "episode_info" in each.step.infos:
                 self._list_episodes(each, time * len(ended), ended)
+            if self.sums.totals:
+                self.sums.add_batch(each.step.infos, time * len(ended), each.step.lanes, self.episodes[known:])
 
     def state_dict(self) -> dict[str, Any]:
         self.settle()

@@ -14,6 +14,7 @@ from rl.common.validation import require
 from rl.data.collect.acting import ActFn, needs_state, parameters_of
 from rl.data.collect.boundary import Boundary
 from rl.data.collect.episodes import Episode
+from rl.data.collect.measures import InfoSums
 from rl.data.collect.timing import LatenessWatch, Stopwatch
 from rl.data.step import Rows, Step
 from rl.envs.vector.base import Ownership, VecEnv
@@ -48,6 +49,7 @@ class Collector:
         self.is_live = bool(env.metadata.get("live"))
         self.stopwatch = Stopwatch()
         self.episodes: list[Episode] = []
+        self.sums = InfoSums(env.num_envs)
         self.steps = 0
         self.action_counts: defaultdict[int, int] = defaultdict(int)  # for Discrete actions
         self.obs: Tree = zeros(env.single_observation_space, env.num_envs)
@@ -121,6 +123,7 @@ class Collector:
             "rng": self._rng.bit_generator.state,
             "held": self.holds_env,
             "seconds": dict(self.stopwatch.seconds),
+            "sums": {key: totals.copy() for key, totals in self.sums.totals.items()},
         }
 
     def load_state_dict(self, saved: dict[str, Any]) -> bool:
@@ -130,7 +133,11 @@ class Collector:
         self._rng.bit_generator.state = saved["rng"]
         if self.holds_env:
             self.release_env()
-        return self._restore(saved)
+        is_exact = self._restore(saved)
+        self.sums.totals = {key: to_numpy(totals) for key, totals in saved.get("sums", {}).items()}
+        if not (is_exact or any(self.running)):
+            self.sums.clear()
+        return is_exact
 
     def _restore(self, saved: dict[str, Any]) -> bool:
         raise NotImplementedError
@@ -180,6 +187,8 @@ class Collector:
         for lane, (reward, length) in enumerate(scores):
             if self.running[lane] and length:
                 self.episodes.append(Episode(reward, length, {}, lane))
+                self.sums.move_into(self.episodes[-1])
+        self.sums.clear()
         self.running[:] = [False] * self.env.num_envs
         if self.steps:
             self._draw_seeds()  # or every evaluation's seed would lead to the same training episodes

@@ -243,8 +243,11 @@ class LaneCollector(Collector):
             self._read_mask(lane, info, step.next_obs, is_last=ended)
         for key in self.info_keys:
             read_info_value(step.outputs.setdefault("info", {}), key, info, lane, len(self.records))
+        known = len(self.episodes)
         if ended or "episode_info" in info:
             self.episodes += self.records[lane].finished_episodes(lane, info, ended)
+        if self.sums.totals:
+            self.sums.add(lane, info, self.episodes[known:])
 
     def _read_mask(self, lane: int, info: Info, obs: Tree, *, is_last: bool = False) -> None:
         """`obs` is the batch. After an episode's last step any mask will do, since no action follows."""
