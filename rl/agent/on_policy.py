@@ -10,6 +10,7 @@ from torch import Tensor
 from rl.agent.agent import Agent, AgentConfig
 from rl.agent.checks import only_with
 from rl.agent.compiled import compilable
+from rl.common.added_inputs import STATE, added_part
 from rl.common.machine import require_memory
 from rl.common.settings import Count, Fraction, NonNegative, Positive, Schedule
 from rl.common.spaces import action_kinds
@@ -43,6 +44,10 @@ class OnPolicyConfig(AgentConfig):
     """Standardise the advantages over each rollout."""
     norm_rewards: bool = False
     """Scale rewards by the running spread of the discounted return."""
+    norm_values: bool = False
+    """Let the critic predict returns that are standardised by their running mean and variance."""
+    central_critic: bool | Literal["observations"] = False
+    """In a game, show the critic its state() too. Without one, or with observations, it sees every agent's."""
     log_std: float = 0.0
     """For Box actions, the log of the first standard deviation, where the bounds are -1 and 1."""
     memory: Literal["lstm", "gru"] | None = None
@@ -104,12 +109,14 @@ class OnPolicyAgent(Agent[ConfigT, ActorCritic]):
             memory=(config.memory, config.memory_size) if config.memory else None,
             sequence_length=config.sequence_length,
             use_action_masks=config.use_action_masks,
+            norm_values=config.norm_values,
         )
         policy.keeps_distributions = config.desired_kl is not None
         return policy
 
     def build(self, architecture: Architecture) -> None:
         only_with(self.config, self.config.memory, "memory", "memory_size", "sequence_length")
+        only_with(self.config, added_part(architecture.observation_space, STATE), "several agents", "central_critic")
         kinds = action_kinds(architecture.action_space)
         only_with(self.config, spaces.Box in kinds, "Box actions", "log_std")
         only_with(self.config, kinds == {spaces.Box}, "Box actions", "noise_color")
@@ -117,6 +124,7 @@ class OnPolicyAgent(Agent[ConfigT, ActorCritic]):
 
     def make_data(self, seed: int) -> RolloutDataManager:
         config = self.config
+        only_with(config, self.policy.value_norm is not None, "a policy that is made with it", "norm_values")
         sequence_length = config.sequence_length if config.memory else 1
         self._make_colored_noise(self.policy.actions.size)
         data = RolloutDataManager(
@@ -140,6 +148,7 @@ class OnPolicyAgent(Agent[ConfigT, ActorCritic]):
             keep_next_obs=config.keep_next_obs,
             reward_fn=self._own_rewards,
             stagger_episodes=config.stagger_episodes,
+            value_norm=self.policy.value_norm,
         )
         if config.compile and data.collector.traceable_step:  # in that graph the critic costs next to nothing
             self.policy.scores_while_acting = True

@@ -10,6 +10,7 @@ from rl.nn.actions import sampled_actions
 from rl.nn.architecture import Architecture
 from rl.nn.distributions import Categorical, Gaussian, Hybrid, outputs_of
 from rl.nn.policies import Policy
+from rl.nn.value_norm import ValueNorm
 
 MANY_ENVS = 64
 
@@ -20,13 +21,14 @@ class Evaluation(NamedTuple):
     distribution: Categorical | Gaussian | Hybrid
     log_prob: Tensor
     value: Tensor
+    """Standardised under `norm_values`, as a minibatch's "value" and "value_target" then are."""
 
 
 class ActorCritic(Policy):
     """An `actor` and a `critic` on the policy's features.
 
     `log_std` is where a Gaussian's spread starts. `memory`, such as ("lstm", 64), gives each a recurrent layer, which
-    learns from sequences of `sequence_length`.
+    learns from sequences of `sequence_length`. With `norm_values`, the critic predicts standardised returns.
     """
 
     keeps_distributions = False
@@ -40,11 +42,13 @@ class ActorCritic(Policy):
         memory: tuple[str, int] | None = None,
         sequence_length: int = 16,
         use_action_masks: bool = True,
+        norm_values: bool = False,
     ) -> None:
         super().__init__(architecture, orthogonal=True)
         self.actions = sampled_actions(self.action_space, log_std)
         self.actor = architecture.branch("actor", self.actions.size, memory=memory, orthogonal_gain=0.01)
         self.critic = architecture.branch("critic", 1, memory=memory, orthogonal_gain=1.0)
+        self.value_norm = ValueNorm() if norm_values else None
         self.sequence_length, self.use_action_masks = sequence_length, use_action_masks
         if self.actor.memory is not None:
             self.state_shape = 2, self.actor.memory.state_size
@@ -74,7 +78,7 @@ class ActorCritic(Policy):
 
     def scores(self, evaluation: Evaluation) -> Batch:
         """What a rollout keeps of an evaluation."""
-        scores: Batch = {"log_prob": evaluation.log_prob, "value": evaluation.value}
+        scores: Batch = {"log_prob": evaluation.log_prob, "value": self._as_return(evaluation.value)}
         if self.keeps_distributions:
             scores["distribution"] = tree_map(Tensor.clone, outputs_of(evaluation.distribution))
         return scores
@@ -83,8 +87,10 @@ class ActorCritic(Policy):
         """V(s) for a batch of raw observations."""
         features = self.features(obs)
         output = self.critic(features, state=_part(state, 1))[0] if self.state_shape else self.critic(features)
-        value: Tensor = output.squeeze(1)
-        return value
+        return self._as_return(output.squeeze(1))
+
+    def _as_return(self, value: Tensor) -> Tensor:
+        return value if self.value_norm is None else self.value_norm.restore(value)
 
     def _step(
         self, features: Tree, state: Tensor | None, mask: Tensor | None

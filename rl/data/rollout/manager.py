@@ -23,6 +23,7 @@ from rl.data.step import Step
 from rl.envs.ensure import EnvLike, ensure_vec_env
 from rl.nn.normalizers import CLIP, RunningNorm
 from rl.nn.ranks import ALONE, Ranks
+from rl.nn.value_norm import ValueNorm
 
 FEW_LANES, MOST_STEPS_IN_A_GRAPH = 256, 4
 RESERVED = {
@@ -54,7 +55,8 @@ class RolloutDataManager(DataManager):
 
     Batches have the `step_info_keys` under "info", "next_obs" with `keep_next_obs`, and in a game "agent" and "row".
     `reward_fn(batch)` gives the rewards to learn from, before `norm_rewards`. With `stagger_episodes`, a simulator's
-    first episodes time out at random steps.
+    first episodes time out at random steps. A `value_norm` takes in each rollout's "value_target", and standardises
+    that and "value" in the sampler's batches.
     """
 
     period_name = "rollout_length"
@@ -87,6 +89,7 @@ class RolloutDataManager(DataManager):
         keep_next_obs: bool = False,
         reward_fn: RewardFn | None = None,
         stagger_episodes: bool = False,
+        value_norm: ValueNorm | None = None,
     ) -> None:
         self.batch_size, self.rollout_length, self.sequence_length = batch_size, rollout_length, sequence_length
         self.gamma, self.lambda_ = gamma, lambda_
@@ -100,7 +103,7 @@ class RolloutDataManager(DataManager):
         )
         if stagger_episodes:
             self.collector.stagger_episodes()
-        self._keeps_next_obs, self._reward_fn = keep_next_obs, reward_fn
+        self._keeps_next_obs, self._reward_fn, self._value_norm = keep_next_obs, reward_fn, value_norm
         self._advantages_of: list[tuple[Tensor, int]] = []  # the rewards and the advantages, as last computed
         needed = (rollout_length or 1) * self.nenv * nbytes(self.env.single_observation_space) * (1 + keep_next_obs)
         require_memory(needed, "a rollout", "lower rollout_length or num_envs")
@@ -130,7 +133,10 @@ class RolloutDataManager(DataManager):
         """Shuffled batches that cover each transition of the rollout once."""
         if len(self.storage) and ("advantage" not in self.storage.batch or self._has_new_rewards()):
             self.compute_advantages()
-        return self.storage.sampler(self.batch_size, sequence_length=self.sequence_length, generator=self._generator)
+        batches = self.storage.sampler(self.batch_size, sequence_length=self.sequence_length, generator=self._generator)
+        if (norm := self._value_norm) is None:
+            return batches
+        return (batch | {key: norm(batch[key]) for key in ("value", "value_target")} for batch in batches)
 
     def compute_advantages(self) -> None:
         """Compute the advantages again, after a change to `storage.batch`, `gamma` or `lambda_`.
@@ -176,6 +182,8 @@ class RolloutDataManager(DataManager):
             with torch.no_grad():
                 item.batch.update(self._score_fn(item.batch))
         self.compute_advantages()
+        if self._value_norm is not None:
+            self._value_norm.update(item.batch["value_target"], self._peers)
 
     def continue_from(self, old: Self, keep_buffer: bool, warm_up: bool = False) -> None:
         super().continue_from(old, keep_buffer, warm_up)

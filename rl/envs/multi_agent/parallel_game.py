@@ -1,10 +1,12 @@
 """PettingZoo's parallel environments, which are recognised by their shape."""
 
+import copy
 import inspect
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple, TypeAlias
 
 import gymnasium as gym
+import numpy as np
 
 from rl.common.spaces import Space
 from rl.common.tree import Tree
@@ -131,6 +133,23 @@ class ParallelGame(gym.Env[Any, Any]):
         late = [str(agent) for agent in idle if agent in self._have_acted and agent not in remaining]
         idle_rewards = {self._place(agent): reward for agent, reward in idle.items()}
         return GameStep(outcomes, arrivals, idle_rewards, late), 0.0, False, False, {}
+
+    def state(self) -> Tree:
+        return copy.deepcopy(self.env.state())
+
+    def find_state_space(self) -> Space | None:
+        """None if the game has no `state()`, which only a call shows. That takes a reset."""
+        if not callable(getattr(self.env, "state", None)):
+            return None
+        self.reset(seed=0)
+        try:
+            state = self.state()
+        except NotImplementedError:
+            return None
+        if isinstance(declared := getattr(self.env, "state_space", None), gym.Space):
+            return declared
+        require(np.asarray(state).dtype.kind in "biuf", f"the state() of {self.env} is no array: give it a state_space")
+        return gym.spaces.Box(-np.inf, np.inf, np.shape(state))
 
     def render(self) -> Any:
         return self.env.render()
