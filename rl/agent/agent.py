@@ -18,7 +18,7 @@ from rl.agent.compiled import fit_compiler_to_data, make_compiler
 from rl.agent.config import AgentConfig as AgentConfig
 from rl.agent.core import AgentCore, ConfigT
 from rl.agent.core import PolicyT as PolicyT
-from rl.agent.defaults import fitted_to_env
+from rl.agent.defaults import as_shown, fitted_to_env
 from rl.agent.demos import DemosLike, attach_demos
 from rl.agent.optimizers import check_optimizer_settings, make_adam, optimizers_of, warn_of_no_gradients
 from rl.agent.randomness import GlobalRandomState
@@ -77,6 +77,7 @@ class Agent(AgentCore[ConfigT, PolicyT]):
         self.env = ensure_vec_env(env, num_envs=config.num_envs, workers=config.workers)
         self._own_env = None if self.env is env else self.env
         try:
+            self.env = as_shown(self.env, config)
             self._check_spaces(self.env.single_observation_space, self.env.single_action_space)
             config = self.config = fitted_to_env(config, self.env)
             if device is None and self.env.properties.device not in (None, self.device):
@@ -246,8 +247,8 @@ class Agent(AgentCore[ConfigT, PolicyT]):
         new = ensure_copies(env, self.env.copies, workers=workers)
         before = dict(vars(self))
         try:
-            require_same_spaces((self.policy.observation_space, self.policy.action_space), new)
-            self.env = new
+            self.env = as_shown(new, self.config)
+            require_same_spaces((self.policy.observation_space, self.policy.action_space), self.env)
             data = self.make_data(self._data_seed + self.data.steps + 1)
             data.continue_from(self.data, keep_buffer, not keep_buffer if warm_up is None else warm_up)
             if self._attached_demos is not None:

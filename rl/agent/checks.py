@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from rl.agent.core import AnyCore
 from rl.agent.defaults import privileged_keys
+from rl.common.added_inputs import has_added, without_added
 from rl.common.cameras import has_camera
 from rl.common.settings import Settings
 from rl.common.spaces import Space, action_kinds, space_tree
@@ -54,6 +55,8 @@ def require_action_kinds(algo: type[AnyCore], space: Space) -> None:
 def require_same_spaces(agents: tuple[Space, Space], env: VecEnv) -> None:
     """`agents` are the observation and action spaces that the agent learned in."""
     observation_space, action_space = env.single_observation_space, env.single_action_space
+    if not has_added(observation_space):  # acting needs none of that from the environment
+        agents = without_added(agents[0]), agents[1]
     require(
         space_tree(observation_space) == space_tree(agents[0]) and actions_fit(agents[1], action_space),
         f"the agent has the spaces {agents[0]} and {agents[1]}, "
@@ -78,7 +81,7 @@ def check_networks(agent: AnyCore, architecture: Architecture, optimizers: list[
     only_with(config, has_cnn, f"the built-in image encoder{replaced}", "image_features")
     has_effect = policy.normalizer.enabled or not config.norm_obs
     only_with(config, has_effect, "Box observations other than images", "norm_obs")
-    is_usual = config.critic_only == privileged_keys(policy.observation_space)  # and then nothing sees those
+    is_usual = config.critic_only == privileged_keys(without_added(policy.observation_space))  # nothing sees those
     only_with(config, is_usual or "critic" in architecture.roles, "an algorithm with a critic", "critic_only")
     only_with(config, has_camera(policy.observation_space), "an observation of a picture's shape", "cameras")
     if "action_range" in vars(config):

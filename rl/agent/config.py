@@ -29,6 +29,8 @@ class AgentConfig(NetworkConfig):
     """When updating between episodes: how many each environment plays first."""
     use_action_masks: bool = True
     """Obey the environment's action masks. An algorithm that can't refuses such an environment unless this is off."""
+    agent_ids: bool = False
+    """In a game, tell each agent which of those that share its policy it is."""
     demos_from_other_env: bool = False
     """Accept demos recorded under another id, with other arguments, or with rewards clipped where ours aren't."""
     compile: bool = False

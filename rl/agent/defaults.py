@@ -1,5 +1,6 @@
 """Fits the settings that the user left alone to the environment. The agent's config, and so a run, keeps the result."""
 
+import dataclasses
 import re
 from typing import Any, TypeVar
 
@@ -7,8 +8,10 @@ import torch
 from gymnasium import spaces
 
 from rl.agent.config import AgentConfig
+from rl.common.added_inputs import STATE, added_part, without_added
 from rl.common.settings import LinearSchedule
 from rl.common.spaces import Space, nbytes
+from rl.envs.multi_agent.added_inputs import with_added_inputs
 from rl.envs.vector.base import VecEnv
 from rl.envs.vector.batched import BatchedVecEnv
 from rl.nn.encoders import has_image
@@ -32,10 +35,18 @@ def privileged_keys(space: Space) -> tuple[str, ...]:
     return found if len(found) < len(keys) else ()
 
 
+def as_shown(env: VecEnv, config: AgentConfig) -> VecEnv:
+    """With what the config adds to a game's observations."""
+    return with_added_inputs(env, vars(config).get("central_critic", False), config.agent_ids)
+
+
 def fitted_to_env(config: Config, env: VecEnv) -> Config:
     """The result has no setting left open."""
     if not config.critic_only:
-        config = config.with_defaults(critic_only=privileged_keys(env.single_observation_space))
+        config = config.with_defaults(critic_only=privileged_keys(without_added(env.single_observation_space)))
+    hidden = [key for key in config.critic_only if key != STATE]
+    hidden += [STATE] if added_part(env.single_observation_space, STATE) else []
+    config = dataclasses.replace(config, critic_only=tuple(hidden)).with_open(config.open_settings)
     if env.num_envs > FEW_LANES:
         kinds = type(config).__mro__
         for index, kind in reversed(list(enumerate(kinds))):

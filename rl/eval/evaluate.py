@@ -1,6 +1,7 @@
 """Plays whole episodes with a policy and reports their returns."""
 
 import contextlib
+import functools
 import json
 import math
 import warnings
@@ -14,6 +15,7 @@ import torch
 from gymnasium import spaces
 from torch import Tensor, nn
 
+from rl.common.added_inputs import without_added
 from rl.common.limits import require_sizes
 from rl.common.machine import Device, resolve_device
 from rl.common.settings import Natural, checked
@@ -92,7 +94,7 @@ def playing(
             device = actor.device
             _require_fit(actor, vec_env)
         masks = actor.use_action_masks if isinstance(actor, Policy) else True
-        act_fn = _act_fn(actor, vec_env.single_action_space, device, seed, deterministic)
+        act_fn = _act_fn(_with_ids(actor, vec_env), vec_env.single_action_space, device, seed, deterministic)
         vec_env.metrics.is_paused = True
         with evaluation_mode(actor) if isinstance(actor, nn.Module) else contextlib.nullcontext():
             masks = masks and "action_mask" in parameters_of(actor)
@@ -216,6 +218,13 @@ def _report_long_episode(env: VecEnv, patient: bool) -> None:
     warnings.warn(message, stacklevel=5)
 
 
+def _with_ids(actor: Callable[..., Any], env: VecEnv) -> Callable[..., Any]:
+    if not (isinstance(actor, Policy) and (count := actor.agent_ids)):
+        return actor
+    require(len(env.properties.agents) == count, f"the policy has agent_ids for {count} agents: give it as many")
+    return functools.partial(actor, agent_id=torch.arange(env.num_envs, device=actor.device) % count)
+
+
 def _act_fn(
     actor: Callable[..., Any], space: Space, device: torch.device, seed: int | None, deterministic: bool
 ) -> Callable[..., Batch]:
@@ -245,7 +254,7 @@ def _act_fn(
 
 
 def _require_fit(policy: Policy, env: VecEnv) -> None:
-    own, given = space_tree(policy.actor_space), space_tree(env.single_observation_space)
+    own, given = space_tree(policy.actor_space), space_tree(without_added(env.single_observation_space))
     try:
         fits = all(leaves(tree_map(lambda mine, theirs: mine.shape == theirs.shape, own, given)))
     except (AttributeError, KeyError, TypeError, ValueError):

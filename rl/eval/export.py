@@ -15,6 +15,7 @@ import torch
 from gymnasium import spaces
 from torch import Tensor, nn
 
+from rl.common.added_inputs import without_added
 from rl.common.preprocessing import Preprocessing
 from rl.common.spaces import space_to_json, space_tree, zeros
 from rl.common.tree import Tree, named_leaves, tree_map
@@ -33,6 +34,7 @@ MEANINGS = {
     "obs": "the environment's observations",
     "state": "zeros at an episode's first step, and after that the last next_state",
     "action_mask": "true for each legal choice",
+    "agent_id": "the place of each row's agent among those that share the policy",
     "action": "the environment's actions",
     "next_state": "the state for the next step",
 }
@@ -43,9 +45,11 @@ def export_policy(policy: Policy, outfile: PathLike, *, preprocess: bool = True)
 
     It takes the environment's own observations and gives its own actions: the run's preprocessing is inside, unless
     `preprocess` is off. The inputs are a batch of observations, then `state` if there is memory or a frame stack, then
-    `action_mask` if it trained with masks. The outputs are `action` and any `next_state`. A `.pt2` takes them by
-    position, with a Dict as a dict. ONNX has an input or an output for each leaf, as `obs.key` and `action.key`. The
-    `critic_only` keys are not inputs, and a mask at `obs["action_mask"]` is not given twice.
+    `action_mask` if it trained with masks, then `agent_id` under `agent_ids`.
+
+    The outputs are `action` and any `next_state`. A `.pt2` takes its inputs by position, with a Dict as a dict.
+    ONNX has an input or an output for each leaf, as `obs.key` and `action.key`. The `critic_only` keys are not
+    inputs, and a mask at `obs["action_mask"]` is not given twice.
 
     Returns the description of the inputs and outputs that the file holds.
     """
@@ -60,7 +64,7 @@ def export_policy(policy: Policy, outfile: PathLike, *, preprocess: bool = True)
     with without_compile_wrappers(policy):
         policy = copy.deepcopy(policy).cpu().eval().requires_grad_(False)
     policy.zero_grad()
-    module = _Exported(policy, wrappers or Preprocessing(policy.observation_space, policy.action_space))
+    module = _Exported(policy, wrappers or Preprocessing(without_added(policy.observation_space), policy.action_space))
     example, description = tuple(module.example.values()), module.describe()
     batch = torch.export.Dim("batch")
     with atomic_file(outfile) as partial, _quiet():
@@ -93,8 +97,8 @@ class _Exported(nn.Module):
         super().__init__()
         require(not wrappers.atari, ATARI)
         self.policy, self.wrappers, self.observation_space = policy, wrappers, wrappers.observation_space
-        if policy.actor_space is not policy.observation_space:
-            own, needed = cast(spaces.Dict, self.observation_space), cast(spaces.Dict, policy.actor_space)
+        if policy.actor_space is not policy.observation_space and isinstance(policy.actor_space, spaces.Dict):
+            own, needed = cast(spaces.Dict, self.observation_space), policy.actor_space
             self.observation_space = spaces.Dict({key: own[key] for key in needed})
         self.pictures = picture_changes(self.observation_space, wrappers.resize, wrappers.grayscale)
         self.stack = FrameStack(policy.actor_space) if wrappers.frame_stack > 1 else None
@@ -108,6 +112,8 @@ class _Exported(nn.Module):
             self.example["state"] = torch.zeros(2, *policy.state_shape)
         if policy.was_masked:
             self.example["action_mask"] = torch.ones(2, policy.actions.mask_size, dtype=torch.bool)
+        if policy.agent_ids:
+            self.example["agent_id"] = torch.zeros(2, dtype=torch.int64)
         self._require_fit()
 
     def forward(self, *given: Tree) -> Tree:

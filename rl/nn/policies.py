@@ -8,6 +8,7 @@ import torch
 from gymnasium import spaces
 from torch import Generator, Tensor, nn
 
+from rl.common.added_inputs import AGENT_ID, added_part, has_added, with_added, without_added
 from rl.common.preprocessing import Preprocessing
 from rl.common.spaces import flat_mask, space_tree
 from rl.common.tree import Tree, to_numpy, to_tensors, tree_map
@@ -41,13 +42,17 @@ class Policy(nn.Module):
     preprocessing: Preprocessing | Callable[[], Preprocessing | None] | None = None
     """What the environment's wrappers do before and after this policy, or a function that finds out. For export."""
     unsaved_attributes: tuple[str, ...] = ("preprocessing",)
+    agent_ids = 0
+    """How many agents it tells apart, if it is told which one it plays."""
     use_action_masks = False
     _observes_mask = False
 
     def __init__(self, architecture: Architecture, orthogonal: bool = False) -> None:
         super().__init__()
         self.observation_space, self.action_space = architecture.observation_space, architecture.action_space
-        self.actor_space = architecture.actor_space
+        if ids := added_part(self.observation_space, AGENT_ID):
+            self.agent_ids = int(ids.n)
+        self.actor_space = without_added(architecture.actor_space)
         """What acting needs of an observation: all of it, but for any `critic_only` keys."""
         self._observes_mask = observations_hold_masks(self.actor_space, self.action_space)
         self.normalizer = ObservationNorm(architecture.encoder_space, architecture.config.norm_obs)
@@ -76,9 +81,16 @@ class Policy(nn.Module):
         action_mask: Tree = None,
         deterministic: bool = True,
         generator: Generator | None = None,
+        agent_id: Tensor | None = None,
     ) -> PolicyOutput:
-        """Legal actions for a batch of observations. A recurrent policy starts from zeros if `state` is None."""
+        """Legal actions for a batch of observations. A recurrent policy starts from zeros if `state` is None.
+
+        Under `agent_ids`, `agent_id` has each row's place among the agents that share the policy.
+        """
         device = self.device
+        if self.actor_space is not self.observation_space and has_added(self.observation_space) and not has_added(obs):
+            require(agent_id is not None or not self.agent_ids, "this policy trained with agent_ids: give it agent_id")
+            obs = with_added(obs, {AGENT_ID: agent_id} if self.agent_ids else {})
         state = None if state is None else to_tensors(state, device)
         if action_mask is None and self.observes_mask:
             mask: Tensor | None = joined_masks(self.action_space, obs["action_mask"], device)
@@ -105,6 +117,7 @@ class Policy(nn.Module):
         action_mask: Any = None,
         deterministic: bool = True,
         generator: Generator | None = None,
+        agent_id: int | None = None,
     ) -> tuple[Any, Tensor | None]:
         """The action for one observation, ready for `env.step`, and the state to pass in next time."""
 
@@ -117,6 +130,9 @@ class Policy(nn.Module):
 
         batch = tree_map(as_batch, space_tree(self.actor_space), obs)
         mask = None if action_mask is None else torch.from_numpy(flat_mask(self.action_space, action_mask)[None])
+        if self.agent_ids:
+            require(agent_id in range(self.agent_ids), f"this policy needs an agent_id from 0 to {self.agent_ids - 1}")
+            batch = with_added(batch, {AGENT_ID: np.array([agent_id])})
         with evaluation_mode(self):  # a subclass may have a `forward` of its own
             action, state = self(batch, state, action_mask=mask, deterministic=deterministic, generator=generator)
 

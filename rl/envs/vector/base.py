@@ -195,6 +195,10 @@ class LaneVecEnv(VecEnv):
         """Step each of `lanes` with `actions[lane]`. Copy an outcome before asking for the next."""
         raise NotImplementedError
 
+    def call_each(self, lanes: Sequence[int], method: str) -> list[Any]:
+        """What a method of each of these lanes' environments returns."""
+        raise NotImplementedError
+
     def sample_starts(self, seed: int | None) -> Iterable[Start]:
         self.claim(Ownership.new_token())
         return [start for _, start in self.begin(dict.fromkeys(range(self.num_envs), seed))]

@@ -114,6 +114,9 @@ class LocalVecEnv(LaneVecEnv):
     def call_first(self, method: str, *args: Any) -> Any:
         return self.envs[0].get_wrapper_attr(method)(*args)
 
+    def call_each(self, lanes: Sequence[int], method: str) -> list[Any]:
+        return [self.envs[lane].get_wrapper_attr(method)() for lane in lanes]
+
     def run_beside_first(self, function: Callable[..., Any], *args: Any) -> Any:
         return function(functools.partial(find_attribute, self.envs[0]), *args)
 

@@ -71,6 +71,10 @@ class WorkerVecEnv(LaneVecEnv):
     def call_first(self, method: str, *args: Any) -> Any:
         return self._scatter("call", {0: (method, *args)})[0]
 
+    def call_each(self, lanes: Sequence[int], method: str) -> list[Any]:
+        answers = self._scatter("call_each", dict.fromkeys(lanes, method))
+        return [answers[lane] for lane in lanes]
+
     def run_beside_first(self, function: Callable[..., Any], *args: Any) -> Any:
         return self._scatter("run", {0: (function, *args)})[0]
 
@@ -208,6 +212,8 @@ def _run(env: LocalVecEnv, command: str, arguments: dict[int, Any]) -> Iterator[
         yield from (start for _, start in env.begin(arguments))
     elif command == "call":
         yield env.call_first(*arguments[0])
+    elif command == "call_each":
+        yield from env.call_each(list(arguments), next(iter(arguments.values())))
     elif command == "run":
         yield env.run_beside_first(*arguments[0])
     elif command == "render_first":
