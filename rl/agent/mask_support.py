@@ -9,9 +9,13 @@ from rl.compiling.program import outside_the_graph
 LEARNING_METHODS = "update", "take_gradient_step", "loss", "critic_loss", "actor_loss"
 
 
-@functools.cache
 @outside_the_graph
 def require_mask_support(algo: type) -> None:
+    _require_support(algo)
+
+
+@functools.cache
+def _require_support(algo: type) -> None:
     """Refuses an algorithm that doesn't declare it, by an `explore` that takes the mask or by `obeys_action_masks`."""
     otherwise = "or set use_action_masks to false"
     for method in "explore", "random_actions":

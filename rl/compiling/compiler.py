@@ -16,7 +16,7 @@ from rl.compiling import backend
 from rl.compiling.cross_checks import copy_of, require_same_as_eager, require_same_recording
 from rl.compiling.dependencies import CONSTANTS
 from rl.compiling.graph import NotCompilable, reason_for
-from rl.compiling.program import ChangesPythonState, NeedsEagerStep, Program, Runner, Usage
+from rl.compiling.program import ChangesPythonState, NeedsEagerStep, Program, Runner, Usage, recorded
 
 DATA_STEPS = {"_act_in_rollout", "simulator_step", "_prepared"}  # which every agent of its family has
 MOST_GRAPHS = 8  # for one method in one environment
@@ -208,7 +208,7 @@ class Compiler:
                 require_same_as_eager(program, functools.partial(method, agent), args, kwargs, self._device)
                 usage.next_check = usage.next_check + 1 if usage.next_check + 1 < COMPARED_STEPS else FIRST_AUDIT
             else:
-                require_same_recording(program, lambda: Program(method, agent, args, kwargs, self._device))
+                require_same_recording(program, lambda: recorded(method, agent, args, kwargs, self._device))
                 usage.next_check = min(16 * usage.next_check, usage.next_check + AUDIT_PERIOD)
 
     def _record(self, key: tuple[Any, ...], agent: Any, args: Any, kwargs: Any) -> Program:
@@ -225,7 +225,7 @@ class Compiler:
             raise NotCompilable("a background learner calls it under autocast: enter that inside it")
         try:
             with torch.set_grad_enabled(is_grad_enabled):
-                program = Program(method, agent, args, kwargs, self._device)
+                program = recorded(method, agent, args, kwargs, self._device)
         except ChangesPythonState:
             self._state_changes[name] += 1
             if self._state_changes[name] <= FREE_STATE_CHANGES:

@@ -65,7 +65,9 @@ class Search:
 
     def __init__(self, watch: Watch, owner: object, unrecorded: Callable[[], AbstractContextManager[None]]) -> None:
         self.watch, self._owner, self._unrecorded = watch, owner, unrecorded
-        self._names = set[str]()
+        self.plain_sizes = False
+        """Whether, outside the agent, a whole number that the step doesn't assign to is taken for a size."""
+        self._names, self._assigned = set[str](), set[str]()
         self._namespaces: dict[int, _Namespace] = {}
         self._seen: dict[tuple[int, bool], object] = {}
         self._unread: dict[int, list[types.FunctionType]] = {}  # by code
@@ -179,7 +181,9 @@ class Search:
         found = namespace.unfollowed.intersection(names)
         namespace.unfollowed -= found
         for name in sorted(found):
-            is_lifted = type(self.watch.original(namespace.members)[name]) in namespace.lift
+            kind = type(self.watch.original(namespace.members)[name])
+            is_size = self.plain_sizes and kind is int and name not in self._assigned and namespace.path != "self"
+            is_lifted = kind in namespace.lift and not is_size
             self._item(namespace.members, name, f"{namespace.path}.{name}", is_lifted)
 
     def _vars(self, value: Any) -> Any:
@@ -277,6 +281,7 @@ class Search:
             raise NotCompilable(f"{where} uses {name}")
         if names.computes_a_name:
             raise NotCompilable(f"{where} computes the name of an attribute")
+        self._assigned |= names.assigned
         self._depends_on_the_step |= bool(names.assigned) or "vars" in builtins
         if "vars" in builtins and not self._reads_ahead:
             self.watch.stand_in(scope, "vars", self._vars)

@@ -31,6 +31,10 @@ class ChangesPythonState(NotCompilable):
     """It may do so only once, as when it fills a cache."""
 
 
+class NeedsPlainSizes(NotCompilable):
+    """torch takes no `Number` as the first of several sizes, as in `torch.rand(self.num_envs, 2)`."""
+
+
 @dataclasses.dataclass(slots=True)
 class Usage:
     """How many steps a graph has taken, and at which count it is checked next."""
@@ -44,7 +48,13 @@ class Program:
     """Recording runs the step once and then undoes all that it did."""
 
     def __init__(
-        self, function: Callable[..., Any], owner: Any, args: Any, kwargs: dict[str, Any], device: torch.device
+        self,
+        function: Callable[..., Any],
+        owner: Any,
+        args: Any,
+        kwargs: dict[str, Any],
+        device: torch.device,
+        plain_sizes: bool = False,
     ) -> None:
         # These use torch's private interfaces, and a change in those must not keep the library from being imported.
         from rl.compiling.recorder import Recorder
@@ -62,7 +72,7 @@ class Program:
         recorder = Recorder(instances((args, kwargs), Tensor), watch, device)
         try:
             with watch.undone():
-                result = run_recorded(recorder, watch, function, owner, args, kwargs)
+                result = run_recorded(recorder, watch, function, owner, args, kwargs, plain_sizes)
                 marks = list(watch.marks.values())
                 gradients = [(tensor, tensor.grad) for tensor, _, mark in marks if tensor.grad is not mark]
                 writes = watch.remove_stand_ins()
@@ -161,6 +171,13 @@ class Program:
             for call, arguments, keywords in calls:
                 call(*arguments, **keywords)
         return result
+
+
+def recorded(*step: Any) -> Program:
+    try:
+        return Program(*step)
+    except NeedsPlainSizes:
+        return Program(*step, plain_sizes=True)  # type: ignore[misc]
 
 
 def after_the_graph(function: Function) -> Function:

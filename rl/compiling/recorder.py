@@ -145,7 +145,7 @@ class Recorder(TorchDispatchMode):
         return self.graph
 
     def undo(self) -> None:
-        for tensor, original in self._originals:
+        for tensor, original in reversed(self._originals):  # a later one may share memory that was written by then
             if not torch.equal(tensor, original):  # batch norm's writes are not declared
                 tensor.data.copy_(original)
 

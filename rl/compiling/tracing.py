@@ -13,6 +13,7 @@ from rl.compiling import stand_ins
 from rl.compiling.dependencies import Search
 from rl.compiling.graph import NotCompilable, reason_for
 from rl.compiling.numbers import this_thread
+from rl.compiling.program import NeedsPlainSizes
 from rl.compiling.recorder import Recorder, unrecorded
 from rl.compiling.rewriter import Rewriter
 from rl.compiling.watch import Watch
@@ -22,8 +23,11 @@ class _Stop(BaseException):
     """Python stops tracing when the tracer raises, so the step must not be able to catch this and go on."""
 
 
-def run_recorded(recorder: Recorder, watch: Watch, step: Callable[..., Any], owner: Any, args: Any, kwargs: Any) -> Any:
+def run_recorded(
+    recorder: Recorder, watch: Watch, step: Callable[..., Any], owner: Any, args: Any, kwargs: Any, plain_sizes: bool
+) -> Any:
     search = Search(watch, owner, unrecorded)
+    search.plain_sizes = plain_sizes
     search.start(step)
     watch.stand_in(vars(owner), "data", stand_ins.Data(owner.data))
     recorder.can_run_first = search.can_run_first
@@ -36,7 +40,8 @@ def run_recorded(recorder: Recorder, watch: Watch, step: Callable[..., Any], own
         result = None
     except Exception as error:
         # If the step itself is at fault, it raises again when it runs eagerly.
-        raise NotCompilable(f"{recorder.problem or reason_for(error)}{_place_of(error)}") from None
+        kind = NeedsPlainSizes if isinstance(error, TypeError) else NotCompilable
+        raise kind(f"{recorder.problem or reason_for(error)}{_place_of(error)}") from None
     finally:
         this_thread.recording = this_thread.deferred = None
     if recorder.problem:

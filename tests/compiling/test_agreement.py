@@ -149,7 +149,7 @@ def scale_gradient(self, batch, x):
 
 
 def keep_last(self, batch, x):
-    self.last = x.detach()
+    self.kept = [x.detach()]
     return x
 
 
@@ -228,7 +228,7 @@ EAGER_TERMS = {
     "uses print": lambda self, batch, x: print(end="") or x,
     "uses tolist": lambda self, batch, x: x * batch["reward"].tolist()[0],
     "changes self.log": lambda self, batch, x: self.log.append(1) or x * len(self.log),
-    "changes self": keep_last,
+    "which is Python's state": keep_last,
     "calls, which is Python's state": replace_a_number,
     "self.data.storage": lambda self, batch, x: x * self.data.storage.batch["reward"].mean(),
     "multinomial": lambda self, batch, x: x * torch.multinomial(batch["obs"].softmax(1), 1).sum(),
@@ -377,7 +377,9 @@ def test_a_step_written_in_plain_torch_is_compiled_whole():
                 first(self.policy).weight.mul_(0.9)
 
     agent, said = compare(of_class(Plain, "sac"))
-    assert is_compiled(agent, said) and next(iter(agent._compiler._graphs)).endswith("Plain.take_gradient_step")
+    assert is_compiled(agent, said) and any(
+        name.endswith("Plain.take_gradient_step") for name in agent._compiler._graphs
+    )
 
 
 def test_accumulating_over_steps_runs_eagerly():

@@ -27,9 +27,12 @@ from tests.algos.test_contract import same_weights
 from tests.algos.toys import learn, make_agent
 from tests.compiling.test_agreement import FALLING, compare, is_compiled
 
+pytestmark = pytest.mark.usefixtures("gradient_step_alone")
 needs_compiler = pytest.mark.skipif(backend.obstacle(torch.device("cpu")), reason="needs a C++ compiler")
 RESUME = """
 import sys, rl
+from tests.compiling.conftest import leave_data_steps_eager
+leave_data_steps_eager()
 agent = rl.load(sys.argv[1])
 while agent.steps < 60:
     agent.collect()

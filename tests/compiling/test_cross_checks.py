@@ -24,7 +24,7 @@ from tests.algos.test_contract import same_weights
 from tests.algos.toys import learn, make_agent
 from tests.compiling.test_agreement import compare, is_compiled, of_class, with_term
 
-pytestmark = pytest.mark.usefixtures("quick_backend")
+pytestmark = pytest.mark.usefixtures("quick_backend", "gradient_step_alone")
 
 
 def spoil(monkeypatch, fault):

@@ -70,7 +70,9 @@ def pretend_graphs(monkeypatch):
 
 @every_algorithm
 @pytest.mark.filterwarnings("error")
-def test_a_captured_step_agrees_with_the_eager_one_and_never_waits(algo):
+def test_a_captured_step_agrees_with_the_eager_one_and_never_waits(algo, request):
+    if algo in ("ddpg", "td3"):  # their acting fetches a tensor where the pretend device can't see it
+        request.getfixturevalue("gradient_step_alone")
     results = []
     for compile in False, True:
         config = make_agent(algo, env_for(algo), compile=compile, lr=0.01).config

@@ -81,11 +81,11 @@ def test_a_change_between_two_steps_is_followed(owner, name, line, monkeypatch):
     assert is_compiled(*compare(make, updates=2))
 
 
-@pytest.mark.parametrize(("algo", "wanted"), [("ppo", 2), ("dqn", 1), ("sac", 1)])
+@pytest.mark.parametrize(("algo", "wanted"), [("ppo", 2), ("dqn", 3), ("sac", 3)])
 def test_unedited_code_checks_its_networks_once_in_a_rollout_and_once_in_an_update(algo, wanted, monkeypatch):
     monkeypatch.setattr("rl.compiling.compiler.FIRST_AUDIT", 1000)
     agent = make_agent(algo, env_for(algo), compile=True, **{} if algo == "ppo" else {"gradient_steps": 5})
-    learn(agent, 14 if algo != "ppo" else 32)
+    learn(agent, 32)
     checks, holds, calls = [], Watch.holds, agent._compiler.compiled_calls
     monkeypatch.setattr(Watch, "holds", lambda watch: checks.append(watch) or holds(watch))
     agent.collect()
