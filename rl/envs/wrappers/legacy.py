@@ -23,8 +23,8 @@ def as_gymnasium(env: Any) -> gym.Env[Any, Any]:
         return env
     require(
         not inspect.isclass(env) and all(hasattr(env, name) for name in ("reset", "step")),
-        f"{env!r} is not an environment: pass a Gymnasium id, an environment, a vector environment, "
-        "or a function or list of functions that make environments",
+        f"{env!r} is not an environment: pass a Gymnasium id, an environment (with reset and step), a vector "
+        "environment or a simulator (with num_envs too), or a function or list of functions that make environments",
     )
     for name in "observation_space", "action_space":
         require(getattr(env, name, None) is not None, f"{env!r} has no {name}: set one in its __init__")
