@@ -1,6 +1,9 @@
 """Refuses settings that would silently do nothing."""
 
+import contextlib
 import warnings
+from collections.abc import Iterator, Mapping
+from contextvars import ContextVar
 from typing import Any
 
 import torch
@@ -11,7 +14,7 @@ from rl.agent.core import AnyCore
 from rl.agent.defaults import privileged_keys
 from rl.common.added_inputs import has_added, without_added
 from rl.common.cameras import has_camera
-from rl.common.settings import Settings
+from rl.common.settings import Settings, setting_to_json
 from rl.common.spaces import Space, action_kinds, space_tree
 from rl.common.validation import require
 from rl.envs.vector.base import VecEnv
@@ -19,12 +22,25 @@ from rl.nn.actions import actions_fit, has_bounds
 from rl.nn.architecture import Architecture, has_image_encoder
 from rl.nn.optimizer import parameters_of
 
+_stored: ContextVar[Mapping[str, Any] | None] = ContextVar("stored", default=None)
+
+
+@contextlib.contextmanager
+def stored_settings_pass(stored: Mapping[str, Any]) -> Iterator[None]:
+    """While loading. A change in mid-run may have left a setting with no effect, and that checkpoint must open."""
+    token = _stored.set(stored)
+    try:
+        yield
+    finally:
+        _stored.reset(token)
+
 
 def only_with(config: Settings, is_met: object, condition: str, *settings: str) -> None:
     """Refuse `settings` that were changed from their defaults, unless their `condition` is met."""
     for name in () if is_met else settings:
-        default = config.__dataclass_fields__[name].default
-        require(getattr(config, name) == default, f"{name} needs {condition}: else leave it at {default!r}")
+        value, default, stored = getattr(config, name), config.__dataclass_fields__[name].default, _stored.get() or {}
+        is_stored = name in stored and stored[name] == setting_to_json(value)
+        require(value == default or is_stored, f"{name} needs {condition}: else leave it at {default!r}")
 
 
 def check_config(algo: str, kind: type[Settings], config: Any) -> None:

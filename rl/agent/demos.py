@@ -37,6 +37,10 @@ def attach_demos(agent: AnyCore, demos: DemosLike | None) -> None:
         "or clone them with bc and start from that with --init",
     )
     require(agent.policy.state_shape is None, "demos are sampled step by step, so a policy with memory can't use them")
+    require(
+        not (agent.replays and vars(config).get("step_info_keys")),
+        "demos have no infos to put in a batch: leave out step_info_keys, or demos",
+    )
     agent._attached_demos = buffer = DemoBuffer(
         demos,
         agent.env,

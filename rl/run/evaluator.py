@@ -88,7 +88,8 @@ class Evaluator:
     @contextlib.contextmanager
     def _borrowed(self) -> Iterator[None]:
         env, collector = cast(BatchedVecEnv, self._env), self._agent.data.collector
-        state = env.save_state() if self.hands_back and collector.holds_env else None
+        can_hand_back = self.hands_back and isinstance(self._env, BatchedVecEnv) and collector.holds_env
+        state = env.save_state() if can_hand_back else None
         holder = env.ownerships[0].holder
         try:
             yield

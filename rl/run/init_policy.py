@@ -25,7 +25,7 @@ from rl.nn.offline_networks import ActorPolicy
 from rl.nn.policies import DeterministicPolicy, GreedyPolicy, Policy, SquashedGaussianPolicy
 from rl.nn.target import Target
 from rl.nn.transfer import LEAST_LOG_STD, copy_actor
-from rl.run.checkpoint.agents import restore_policy
+from rl.run.checkpoint.agents import Prepare, restore_policy
 from rl.run.checkpoint.format import find_checkpoint
 
 CRITIC_WARM_UP = 5000
@@ -36,12 +36,18 @@ REFIT_OBSERVATIONS, REFIT_STEPS, REFIT_BATCH = 2000, 500, 256
 
 
 def init_from(
-    agent: AnyAgent, run: PathLike | Policy, *, critic_warm_up: int = CRITIC_WARM_UP, keep_lr: bool = False
+    agent: AnyAgent,
+    run: PathLike | Policy,
+    *,
+    critic_warm_up: int = CRITIC_WARM_UP,
+    keep_lr: bool = False,
+    prepare: Prepare = None,
 ) -> str:
     """Give a new `agent` the policy of `run`, with its normaliser. Returns a sentence on what was taken.
 
     `run` is a run's folder, a checkpoint or a policy. The actor stays as it is for the first `critic_warm_up` steps
     of learning, and is eased in over as many again. A default `lr` is lowered to 3e-4, unless `keep_lr`.
+    `prepare` is as for `rl.load_policy`.
     """
     require(isinstance(agent, Agent), f"init_from takes the agent and then the run, not {type(agent).__name__}")
     require(agent.steps == 0, "this agent has already trained: give init_from a new one")
@@ -53,7 +59,8 @@ def init_from(
         manifest = checkpoint.manifest
         # Code is not stored, so what was the user's own there is taken to be this agent's.
         algo = type(agent) if manifest["custom_policy"] and manifest["algo"] == agent.name else None
-        source = restore_policy(checkpoint, agent.device, algo, agent.networks if manifest["custom_networks"] else None)
+        networks = agent.networks if manifest["custom_networks"] else None
+        source = restore_policy(checkpoint, agent.device, algo, networks, prepare=prepare)
         name, origin = f"{run} ({manifest['algo']})", os.path.abspath(checkpoint.folder)
     policy = agent.policy
     require_same_spaces((source.observation_space, source.action_space), agent.env)

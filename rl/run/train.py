@@ -76,8 +76,13 @@ def run_training(
         if folder:
             as_constructed(agent)  # refuses state that can't be saved
 
+        began_with_copies = agent.env.source is not None
+
         def evaluator_now() -> Evaluator | None:
-            made = make_evaluator(config) if make_evaluator else _make_evaluator(agent, eval_env, folder, config)
+            if make_evaluator:
+                made = make_evaluator(config)
+            else:  # after `set_env` to an object, evaluation goes on, on that object
+                made = _make_evaluator(agent, eval_env, folder, config, began_with_copies and agent.env.source is None)
             return made and stack.enter_context(contextlib.closing(made))
 
         if (evaluator := evaluator_now()) and agent.steps == 0 and not agent.data.collector.is_live:
@@ -162,10 +167,12 @@ def _deterministic_convolutions() -> Iterator[None]:
         cudnn.deterministic = before
 
 
-def _make_evaluator(agent: AnyAgent, env: EnvLike, out: Path | None, config: TrainConfig) -> Evaluator | None:
+def _make_evaluator(
+    agent: AnyAgent, env: EnvLike, out: Path | None, config: TrainConfig, must_borrow: bool
+) -> Evaluator | None:
     require(config.eval_period or env is None, "eval_env needs an eval_period")
     is_live = agent.data.collector.is_live
-    borrows = env is None and not is_live and is_evaluated_on_itself(agent.env, config.eval_period)
+    borrows = env is None and not is_live and (must_borrow or is_evaluated_on_itself(agent.env, config.eval_period))
     if borrows or (env is None and is_live):
         env = agent.env if borrows or config.asks_for_evaluation else None  # a game has only one
     elif env is None:

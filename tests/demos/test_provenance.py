@@ -6,8 +6,10 @@ from pathlib import Path
 import gymnasium as gym
 import numpy as np
 import pytest
+import torch
 
 import rl
+from rl.algos.dqn import DQN, DQNConfig
 from rl.data.demos.buffer import DemoBuffer
 from rl.envs import EnvRecipe, ensure_vec_env
 from rl.errors import UsageError
@@ -151,3 +153,29 @@ def test_the_atari_recipe_counts_as_clipping():
     rl.collect_demos(atari, lambda obs: np.zeros(1, int), "demos", 1)
     with pytest.raises(UsageError, match="atari=True and clip_rewards=True"):
         read("demos", EnvRecipe(atari.id, atari=False, resize=(84, 84), grayscale=True, frame_stack=4))
+
+
+class Windy(Counter):
+    def __init__(self, wind=0.0):
+        self.wind = wind
+
+
+@pytest.mark.parametrize(
+    ("env", "words"),
+    [
+        (lambda: Windy(2.0), "wind=1.0, and this environment has wind=2.0"),
+        (Level, "the class Windy"),
+        (lambda: gym.wrappers.TransformReward(Windy(1.0), np.sign), "no reward wrapper"),
+    ],
+)
+def test_an_environment_with_no_id_is_known_by_its_class_arguments_and_reward_wrappers(env, words):
+    rl.collect_demos(lambda: Windy(1.0), idle, "demos", 2)
+    assert len(read("demos", lambda: Windy(1.0)))
+    with pytest.raises(UsageError, match=words):
+        read("demos", env)
+
+
+def test_infos_in_replay_batches_are_refused_at_once():
+    rl.collect_demos("CartPole-v1", lambda obs: {"action": torch.zeros(1, dtype=torch.long)}, "demos", 1)
+    with pytest.raises(UsageError, match="demos have no infos"):
+        DQN("CartPole-v1", DQNConfig(step_info_keys=("cost",)), demos="demos")

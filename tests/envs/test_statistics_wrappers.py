@@ -35,6 +35,17 @@ class ByLargest(gym.RewardWrapper):
         return reward / self.largest
 
 
+class Smoothed(gym.Wrapper):
+    def __init__(self, env):
+        super().__init__(env)
+        self.average = 0.0
+
+    def step(self, action):
+        obs, *rest = self.env.step(action)
+        self.average = 0.95 * self.average + 0.05 * obs
+        return obs - self.average, *rest
+
+
 def holding(**attributes):
     def wrap(env):
         vars(env := gym.Wrapper(env)).update(attributes)
@@ -53,6 +64,7 @@ KEEPERS = {
     "rewards": wrappers.NormalizeReward,
     "below a frozen one": lambda env: frozen(wrappers.NormalizeReward(wrappers.NormalizeObservation(env))),
     "own sums": Centred,
+    "own step": Smoothed,
     "own maximum": ByLargest,
     "own object": holding(tracker={"position": RunningMeanStd()}),
     "own moments": holding(obs_mean=0.0, obs_var=1.0, count=0),

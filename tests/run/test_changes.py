@@ -1,5 +1,6 @@
 """What changes in mid-run holds everywhere, and a run that outlasts its preset still learns."""
 
+import dataclasses
 import functools
 import json
 import shutil
@@ -15,7 +16,9 @@ from rl.algos.ppo import PPO, PPOConfig
 from rl.envs import EnvRecipe, FixedRate
 from rl.errors import UsageError
 from rl.run.algorithms import all_presets
+from rl.run.checkpoint.migrations import migrated_description
 from rl.run.run_folder import read_run
+from tests.algos.toys import learn, make_agent
 from tests.run.support import TINY_PPO, metric_rows, same_weights
 
 LEVEL = "tests.run.test_changes:Level"
@@ -119,3 +122,63 @@ def test_a_policy_that_never_ends_its_episodes_is_evaluated_once_and_is_no_succe
     monkeypatch.setattr("rl.cli.running.evaluate_unless_endless", None)
     words = "train", "ppo", "tests.run.test_changes:Corridor", *TINY_PPO, "--steps", 16, "--out", "run"
     assert "has no score" in command(*words, status=1).err and rl.load_policy("run")
+
+
+@pytest.mark.parametrize(
+    ("algo", "config", "after"),
+    [
+        ("dqn", {"lr": "0.002:0.0:3000", "epsilon": "1.0:0.0:900", "layer_norm": True}, 2e-4),
+        ("dqn", {"lr": "0.002:0.0:3000", "epsilon": "1.0:0.05:900", "layer_norm": True}, None),
+        ("ppo", {"lr": "0.0003:0.0:131072", "critic_lr": "0.002:0.0:131072"}, 3e-5),
+        ("ppo", {"lr": "0.0003:0.0:131072", "critic_lr": None}, None),
+    ],
+)
+def test_so_do_the_old_rates_of_auto_and_of_init(algo, config, after):
+    lr = migrated_description({"version": 2, "algo": algo, "config": config})["config"]["lr"]
+    assert PPOConfig.from_dict({"lr": lr}).lr.after == after
+
+
+def test_a_setting_that_a_change_left_with_no_effect_still_loads(tmp_path):
+    agent = make_agent("sac", "Pendulum-v1", target_entropy=-3.0)
+    agent.config = dataclasses.replace(agent.config, learn_temperature=False, priority_beta=0.7)
+    rl.save(agent, tmp_path)
+    assert rl.load(tmp_path).config == agent.config
+    with pytest.raises(UsageError, match="priority_beta needs"):
+        rl.load(tmp_path, config=dataclasses.replace(agent.config, priority_beta=0.8))
+
+
+@pytest.mark.parametrize("name", ["norm_rewards", "norm_advantages"])
+def test_a_flag_that_is_set_on_the_data_lasts(name, tmp_path):
+    agent = make_agent("ppo", "CartPole-v1")
+    setattr(agent.data, name, value := not getattr(agent.data, name))
+    rl.save(agent, tmp_path)
+    assert getattr(rl.load(tmp_path).data, name) is value
+
+
+def test_evaluation_follows_set_env_to_an_object():
+    agent = make_agent("ppo", Level, num_envs=1)
+
+    def move_on(row):
+        if not agent.set_env_count:
+            agent.set_env(Level(pay=5))
+
+    row = rl.train(agent, 64, on_metrics=move_on, log_period=16, eval_period=32, progress=False)
+    assert row["eval_reward"] == 20
+
+
+def test_one_fine_tuning_does_not_replace_another(tmp_path):
+    rl.train(make_agent("ppo", "CartPole-v1"), 16, tmp_path / "base", eval_period=None, progress=False)
+    rl.save(rl.load(tmp_path / "base"), tmp_path / "tuned")
+    learn(first := rl.load(tmp_path / "base"), 64)
+    rl.save(first, tmp_path / "tuned")
+    learn(second := rl.load(tmp_path / "base"), 96)
+    with pytest.raises(UsageError, match="another agent's"):
+        rl.save(second, tmp_path / "tuned")
+    assert rl.load(tmp_path / "tuned").steps == 64
+
+
+def test_init_from_takes_prepare(tmp_path):
+    hooked = make_agent("ppo", Level)
+    hooked.policy.actor.register_forward_hook(lambda *arguments: None)
+    rl.save(hooked, tmp_path)
+    assert "took the" in rl.init_from(make_agent("ppo", Level), tmp_path, prepare=lambda agent: None)

@@ -1,5 +1,6 @@
 """Which environment some episodes were played in, and whether another one is the same."""
 
+import copy
 import dataclasses
 import hashlib
 import inspect
@@ -16,6 +17,7 @@ import gymnasium as gym
 import numpy as np
 from gymnasium import wrappers
 
+from rl.data.collect.acting import parameters_of
 from rl.envs.multi_agent.parallel_game import ParallelGame
 from rl.envs.recipe import EnvRecipe
 from rl.envs.vector.base import VecEnv
@@ -23,9 +25,12 @@ from rl.envs.vector.base import VecEnv
 # A recipe's settings that change what a step holds. A time limit only changes where an episode is cut.
 PREPROCESSING = "rescale_actions", "clip_rewards", "resize", "grayscale", "frame_stack"
 # Arguments that change no transition, as patterns: in any environment, in a live one, and in MuJoCo's.
-NEUTRAL = "render_.*|max_episode_steps|max_cycles|max_num_frames_per_episode|num_envs|vector.*_(mode|kwargs)|device"
+NEUTRAL = (
+    "render_.*|max_episode_steps|max_cycles|max_num_frames_per_episode|num_envs|vector.*_(mode|kwargs)|device|seed"
+)
 NEUTRAL_IF_LIVE = "host|port|command|source|timeout|connect_timeout|time_limit"
 NEUTRAL_IN_MUJOCO = "width|height|camera_id|camera_name|default_camera_config|max_geom|visual_options"
+PROBED_REWARDS = -50.0, -0.5, 0.0, 0.5, 50.0
 RAW = -math.inf, math.inf
 
 
@@ -39,6 +44,11 @@ class Provenance:
     """A recipe's, unless its id is Gymnasium's, where `spec_args` has them all."""
     spec_id: str | None = None
     spec_args: dict[str, Any] | None = None
+    env_class: str | None = None
+    class_args: dict[str, Any] | None = None
+    """With no id: the constructor's arguments that the environment keeps under their own names."""
+    reward_wrappers: list[Any] | None = None
+    """For each but `ClipReward`, what it makes of `PROBED_REWARDS`, or else its name."""
     files: dict[str, str] = field(default_factory=dict)
     """A digest for each argument that names a file."""
     preprocessing: dict[str, Any] | None = None
@@ -107,7 +117,15 @@ class EnvProvenance(Provenance):
                 return
         if None not in (recorded.atari, self.atari) and recorded.atari != self.atari:
             yield f"atari={recorded.atari}", f"atari={self.atari}"
-        for their_args, our_args in (recorded.env_args, self.env_args), (recorded.spec_args, self.spec_args):
+        if None not in (recorded.env_class, self.env_class) and recorded.env_class != self.env_class:
+            yield f"the class {recorded.env_class}", f"the class {self.env_class}"
+            return
+        if None not in (changes := (recorded.reward_wrappers, self.reward_wrappers)) and changes[0] != changes[1]:
+            yield _reward_change(changes[0]), _reward_change(changes[1])
+        pairs = [(recorded.env_args, self.env_args), (recorded.spec_args, self.spec_args)]
+        if None in pairs[0]:
+            pairs.append((recorded.class_args, self.class_args))
+        for their_args, our_args in pairs:
             if their_args is None or our_args is None:
                 continue
             for name in sorted(their_args.keys() | our_args.keys()):
@@ -145,16 +163,39 @@ def _look_inside(find: Callable[[str], Any]) -> dict[str, Any]:
         neutral += f"|{NEUTRAL_IN_MUJOCO}"
     if bare.spec and bare.spec.id.startswith("COOM/"):  # where the maps lie, which a variable may say instead
         neutral += "|scenarios"
-    return _from_spec(_as_dict(bare.spec)) | {
+    defaults = [_defaults(vars(kind).get("__init__")) for kind in type(bare).__mro__[::-1]]
+    wrapped = [each for each in layers if isinstance(each, gym.RewardWrapper) and type(each) is not wrappers.ClipReward]
+    return (_from_spec(_as_dict(bare.spec)) or _from_class(bare)) | {
+        "reward_wrappers": list(map(_probed, reversed(wrapped))),
         "atari": any(isinstance(layer, wrappers.AtariPreprocessing) for layer in layers),
         "reward_bounds": bounds,
-        "defaults": {
-            name: value
-            for kind in type(bare).__mro__[::-1]
-            for name, value in _defaults(vars(kind).get("__init__")).items()
-        },
+        "defaults": {name: value for each in defaults for name, value in each.items()},
         "neutral": neutral,
     }
+
+
+def _from_class(env: Any) -> dict[str, Any]:
+    kept = {name.lstrip("_"): value for name, value in vars(env).items() if isinstance(value, int | float | str)}
+    args = {name: _plain(kept[name]) for name in parameters_of(type(env).__init__) if name in kept}
+    return {"env_class": type(env).__name__, "class_args": args}
+
+
+def _probed(wrapper: Any) -> Any:
+    try:
+        detached = copy.deepcopy(wrapper, {id(wrapper.env): None})  # so that nothing real is touched
+        outputs = [[float(f"{detached.reward(each):.6g}") for each in PROBED_REWARDS] for _ in range(2)]
+    except Exception:  # it needs its environment
+        return type(wrapper).__name__
+    return _plain(outputs[0]) if outputs[0] == outputs[1] else type(wrapper).__name__
+
+
+def _reward_change(probed: Any) -> str:
+    if not probed:
+        return "no reward wrapper"
+    return " and ".join(
+        each if isinstance(each, str) else f"a wrapper that turns the rewards {list(PROBED_REWARDS)} into {each}"
+        for each in probed
+    )
 
 
 def _clipped(bounds: tuple[float, float], wrapper: Any) -> tuple[float, float]:
@@ -170,6 +211,8 @@ def _from_spec(spec: Mapping[str, Any]) -> dict[str, Any]:
         return {}
     layers = {layer["name"]: layer["kwargs"] or {} for layer in spec.get("additional_wrappers", ())}
     values = {"spec_id": spec["id"], "spec_args": _plain(spec.get("kwargs")), "atari": "AtariPreprocessing" in layers}
+    if all(hasattr(wrappers, name) and (name == "ClipReward" or "Reward" not in name) for name in layers):
+        values["reward_wrappers"] = []
     if "ClipReward" in layers:
         low, high = map(layers["ClipReward"].get, ("min_reward", "max_reward"))
         values["reward_bounds"] = RAW[0] if low is None else low, RAW[1] if high is None else high

@@ -65,6 +65,8 @@ class RolloutDataManager(DataManager):
     gamma: float = changeable(Fraction)
     lambda_: float = changeable(Fraction)
     sequence_length: int = changeable(Count)
+    norm_advantages: bool = changeable(bool)
+    norm_rewards: bool = changeable(bool)
 
     def __init__(
         self,

@@ -13,7 +13,7 @@ Path: TypeAlias = tuple[Any, ...]
 """The keys that lead to a value in nested infos."""
 
 FLAG_OF_THE_GOAL = re.compile("success|goal|reached|arrived|solved", re.IGNORECASE)
-FEWEST_TELLING_STEPS, OTHER_PAIRINGS = 5, 20
+FEWEST_STEPS, MANY_STEPS, FEWEST_TELLING_STEPS, OTHER_PAIRINGS = 20, 100, 5, 20
 
 
 def name_of(path: Path) -> str:
@@ -41,22 +41,44 @@ def with_other_values(infos: Array, path: Path) -> Array:
 
 
 def depends_on_the_goal(path: Path, real: Question, achieved_before: Tree) -> bool:
-    """Whether the value at `path` is a flag that is named after the goal, or follows the distance to the real goal."""
+    """Whether the value at `path` is a flag that is named after the goal, follows the real goal, or can't be judged."""
     columns = _columns([dict(_items(info)).get(path, 0) for info in real.infos])
     if FLAG_OF_THE_GOAL.search(str(path[-1])) and ("success" in str(path[-1]) or np.isin(columns, (0, 1)).all()):
         return True  # even if it has never been true
+    if len(columns) >= FEWEST_STEPS and not columns.any():
+        return True  # it may be a bonus for a goal that has not been reached yet
     before, after, goals = map(flat, (achieved_before, real.achieved, real.desired))
     # A value that follows the place alone is ordered just as well by the goals of other episodes.
     shifts = np.linspace(0.1, 0.9, OTHER_PAIRINGS) * len(goals)
     own, *others = (_measures(before, after, np.roll(goals, int(shift), 0)) for shift in (0, *shifts))
     for column in columns.T:
-        if len(column) - np.unique(column, return_counts=True)[1].max() < FEWEST_TELLING_STEPS:
+        telling = len(column) - np.unique(column, return_counts=True)[1].max()
+        if not telling or (telling < FEWEST_TELLING_STEPS and len(column) < MANY_STEPS):
             continue
+        if len(column) >= MANY_STEPS and _is_explained_by_goals(column, before, after, goals, shifts):
+            return True
         for index, measure in enumerate(own):
             is_the_distance = index < len(own) // 2 and np.allclose(np.abs(column), measure, 1e-4, 1e-6)
             if is_the_distance or (_follows(column, measure) and not any(_follows(column, o[index]) for o in others)):
                 return True
     return False
+
+
+def _is_explained_by_goals(column: Array, before: Array, after: Array, goals: Array, shifts: Array) -> bool:
+    """Whether a linear fit does far better with each step's own goal than with that of any other pairing."""
+    move = after - before
+    heading = move / (np.linalg.norm(move, axis=1, keepdims=True) + 1e-9)
+
+    def error(goals: Array) -> float:
+        gap, measures = goals - after, _measures(before, after, goals).T
+        facing = (heading * (goals - before)).sum(1, keepdims=True) / (
+            np.linalg.norm(goals - before, axis=1)[:, None] + 1e-9
+        )
+        inputs = np.hstack([np.ones_like(facing), after, move, move**2, gap, abs(gap), gap**2, measures, facing])
+        return float(np.square(inputs @ np.linalg.lstsq(inputs, column, rcond=None)[0] - column).sum())
+
+    others = min(error(np.roll(goals, int(shift), 0)) for shift in shifts)
+    return others > 1e-6 * len(column) * column.var() and error(goals) < others / 2
 
 
 def _items(info: Mapping[Any, Any], path: Path = ()) -> Iterator[tuple[Path, Any]]:

@@ -15,11 +15,10 @@ from rl.common.goals import Answer, Question, answer, as_batch, flat, joined, on
 from rl.common.tree import Array, Tree, leaves, take, tree_map
 from rl.common.validation import require
 from rl.envs.goals.ends import GoalEnds, Nearness
-from rl.envs.goals.infos import depends_on_the_goal, name_of, paths_in, with_other_values
+from rl.envs.goals.infos import FEWEST_STEPS, depends_on_the_goal, name_of, paths_in, with_other_values
 from rl.errors import UsageError
 
 FLAG_METHODS = "compute_terminated", "compute_truncated"
-FEWEST_STEPS = 20  # in which the goal must have made a difference
 CONTRADICTED = (
     "hindsight can't be used, because {name} doesn't give what step() gave for the same goals and info: {computed:g}, "
     "not {real:g}. It must take batches or single steps, and give it all: put what else it needs in the info, and "
@@ -101,7 +100,7 @@ class GoalOutcomes:
         self.ends.learn(near, went_on=~steps.terminated & ~is_odd, ended=terminated & (is_penalty | ~is_odd))
 
     def examine_infos(self, steps: RealSteps) -> list[str]:
-        """The infos that the methods read. Refuses those that are seen to depend on the real goal."""
+        """The infos that the methods read, undeclared. Refuses those that are seen to depend on the real goal."""
         if not (count := len(steps.reward)):
             return []
         both, found = joined(steps.question, steps.question.as_if_reached()), list[str]()
@@ -112,12 +111,14 @@ class GoalOutcomes:
                 other = None if values is None else self._ask(name, changed, *self._ways(name)).values
                 if values is None or (other is not None and _agree(other, values).all()):
                     continue
-                found.append(name_of(path))
-                require(
-                    not depends_on_the_goal(path, steps.question, steps.achieved_before),
-                    f"hindsight can't be used, because {name} reads {found[-1]}, which holds only for the real goal: "
-                    "work that out from achieved_goal and desired_goal instead",
-                )
+                if path[0] not in self._run(_declared_infos):
+                    found.append(name_of(path))
+                    require(
+                        not depends_on_the_goal(path, steps.question, steps.achieved_before),
+                        f"hindsight can't be used, because {name} reads {found[-1]}, which seems to hold only for the "
+                        "real goal, or has always been 0: work that out from achieved_goal and desired_goal instead. "
+                        f"If it holds for any goal, give the environment goal_independent_infos = [{path[0]!r}]",
+                    )
                 if name == "compute_reward" and other is not None:
                     self._goal_matters |= bool((other[:count] != other[count:]).any())
         if not self._goal_matters:  # every step may have been at its own goal
@@ -179,6 +180,10 @@ class GoalOutcomes:
         if values is None and not problems:
             self._lacking.add(name)
         return Answer(None if values is None else values[:count], problems)
+
+
+def _declared_infos(find: Callable[[str], Any]) -> tuple[str, ...]:
+    return tuple(find("goal_independent_infos") or ())
 
 
 def _nudged(question: Question, outward: int) -> Question:

@@ -4,6 +4,7 @@ No checkpoint holds such statistics, and evaluation's environments would start t
 """
 
 import copy
+import re
 from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any
@@ -11,7 +12,7 @@ from typing import Any
 import gymnasium as gym
 import numpy as np
 
-from rl.common.spaces import space_tree
+from rl.common.spaces import space_tree, zeros
 from rl.common.tree import Array, leaves, tree_map
 from rl.errors import UsageError
 
@@ -22,6 +23,7 @@ KEEPS_STATISTICS = (
 )
 GYMNASIUM_STATISTICS = {"obs_rms": "NormalizeObservation", "return_rms": "NormalizeReward"}
 MOMENTS = {"mean", "mu"}, {"var", "variance", "std", "m2", "sigma"}, {"count", "n", "alpha", "momentum", "decay"}
+STATISTIC = re.compile(r"mean|avg|average|sum|var|std|sigma|scale|running|(?<![a-z])(mu|min|max|ema)(?![a-z])")
 REMEMBERED_INPUTS = 16  # more than a filter or a stack remembers
 
 
@@ -101,31 +103,55 @@ def _is_running_mean(value: Any) -> bool:
 
 
 def _remembers_inputs(wrapper: Any) -> bool:
-    """Whether a user's `observation()` or `reward()`, whose state nothing clears, depends on inputs of long ago."""
-    is_reward, kind = isinstance(wrapper, gym.RewardWrapper), type(wrapper)
-    base: Any = gym.RewardWrapper if is_reward else gym.ObservationWrapper
-    if not issubclass(kind, base) or (kind.reset, kind.step) != (base.reset, base.step):
+    """Whether the observations or rewards of a user's wrapper depend on those of long ago, in another episode."""
+    kind = type(wrapper)
+    bases: Any = gym.RewardWrapper, gym.ObservationWrapper
+    only_transforms = any(
+        (kind.reset, kind.step) == (base.reset, base.step) for base in bases if issubclass(kind, base)
+    )
+    # A `step` of the user's own may write files, so it is tried only where its attributes sound like statistics.
+    if not isinstance(wrapper, gym.Wrapper) or not (only_transforms or STATISTIC.search(" ".join(vars(wrapper)))):
         return False
     has_state = vars(wrapper).keys() - vars(gym.Wrapper(wrapper.env)).keys()
     has_defaults = any(not (name.startswith("__") or callable(value)) for name, value in vars(kind).items())
     if not (has_state or has_defaults) or kind.__module__.startswith(("gymnasium.", "rl.")):
         return False
 
-    def last_output(offset: float) -> Array:
-        detached = copy.deepcopy(wrapper, {id(wrapper.env): None})  # so that the environment is never touched
-        method, rng = detached.reward if is_reward else detached.observation, np.random.default_rng(0)
-        for shift in [offset] * REMEMBERED_INPUTS + [0] * REMEMBERED_INPUTS:
-            output = method(tree_map(partial(_made_up_input, rng, shift), space))
-        return np.concatenate([np.ravel(leaf) for leaf in leaves(output)])
+    def last_outputs(obs_shift: float, reward_shift: float) -> tuple[Array, Array]:
+        inputs = _MadeUpEnv(wrapper.env)
+        detached = copy.deepcopy(wrapper, {id(wrapper.env): inputs})  # so that the environment is never touched
+        for inputs.shifts in (obs_shift, reward_shift), (0, 0):
+            detached.reset(seed=0)
+            for _ in range(REMEMBERED_INPUTS):
+                obs, reward, *_ = detached.step(tree_map(lambda leaf: leaf[0], zeros(wrapper.action_space, 1)))
+        return np.concatenate([np.ravel(leaf) for leaf in leaves(obs)]), np.array(reward)
 
     try:
-        space = gym.spaces.Box(-1, 1, ()) if is_reward else space_tree(wrapper.env.observation_space)
-        if any(len(leaf.shape) > 1 for leaf in leaves(space)):  # pictures are costly, and have fixed bounds
-            return False
-        usual, again, other = map(last_output, (0, 0, 9))
-        return np.array_equal(usual, again) and not np.allclose(usual, other, 1e-3, 1e-3, equal_nan=True)
-    except Exception:  # it needs its environment, or takes no such inputs
+        if not isinstance(wrapper, gym.RewardWrapper) and _has_pictures(wrapper.env.observation_space):
+            return False  # they are costly, and have fixed bounds
+        usual, again, others = last_outputs(0, 0), last_outputs(0, 0), (last_outputs(9, 0)[0], last_outputs(0, 9)[1])
+        return any(
+            np.array_equal(one, same) and not np.allclose(one, other, 1e-3, 1e-3, equal_nan=True)
+            for one, same, other in zip(usual, again, others, strict=True)
+        )
+    except Exception:  # it needs its real environment, or takes no such inputs
         return False
+
+
+def _has_pictures(space: Any) -> bool:
+    return any(len(leaf.shape) > 1 for leaf in leaves(space_tree(space)))
+
+
+class _MadeUpEnv(gym.Env[Any, Any]):
+    def __init__(self, like: Any) -> None:
+        self.observation_space, self.action_space = like.observation_space, like.action_space
+        self.shifts, self._rng = (0.0, 0.0), np.random.default_rng(0)
+
+    def reset(self, **options: Any) -> tuple[Any, dict[str, Any]]:
+        return tree_map(partial(_made_up_input, self._rng, self.shifts[0]), space_tree(self.observation_space)), {}
+
+    def step(self, action: Any) -> tuple[Any, float, bool, bool, dict[str, Any]]:
+        return self.reset()[0], 1 + self._rng.random() + self.shifts[1], False, False, {}
 
 
 def _made_up_input(rng: np.random.Generator, shift: float, space: Any) -> Any:

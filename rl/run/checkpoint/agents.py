@@ -9,7 +9,7 @@ from typing import Any, Protocol, TypeAlias, runtime_checkable
 import torch
 
 from rl.agent.agent import Agent, AgentConfig, place
-from rl.agent.checks import require_same_spaces
+from rl.agent.checks import require_same_spaces, stored_settings_pass
 from rl.agent.demos import DemosLike
 from rl.agent.state.saving import (
     NOTES,
@@ -163,7 +163,8 @@ def restore(
 ) -> AnyAgent:
     _require_function(prepare)
     manifest = checkpoint.manifest
-    agent = make_agent(description, env, device, algo, config, networks, distributed, demos)
+    with stored_settings_pass(manifest["config"]):
+        agent = make_agent(description, env, device, algo, config, networks, distributed, demos)
     with contextlib.ExitStack() as on_failure:
         on_failure.callback(agent.close)
         saved = space_from_json(manifest["observation_space"]), space_from_json(manifest["action_space"])
@@ -233,7 +234,7 @@ def restore_policy(
         return uncompiled(policy)
 
     _require_function(prepare)
-    with torch.random.fork_rng(devices=[]):
+    with torch.random.fork_rng(devices=[]), stored_settings_pass(manifest["config"]):
         try:
             policy = make(runs_build=prepare is not None)
         except UsageError as error:

@@ -140,8 +140,7 @@ def stored_algorithm(
 
 
 def stored_config(description: Mapping[str, Any], algo: type[AnyAgent], *, to_train: bool) -> Any:
-    # Format 2 took demos of any environment, and has no setting for it.
-    values = {"demos_from_other_env": bool(description.get("demos"))} | description["config"]
+    values = dict(description["config"])
     functions = [name for name, value in values.items() if value == CUSTOM_FUNCTION]
     require(
         not (to_train and functions),

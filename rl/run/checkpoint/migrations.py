@@ -43,13 +43,29 @@ def migrated_description(description: dict[str, Any]) -> dict[str, Any]:
     if description["version"] >= 3 or not isinstance(description.get("config"), dict):
         return description
     config = dict(description["config"])
-    for start, steps in PRESETS_TO_ZERO.get(description.get("algo", ""), ()):
+    if description.get("demos"):
+        config["demos_from_other_env"] = True  # those of any environment were taken
+    for start, steps in _library_rates_to_zero(description.get("algo", ""), config):
         for name in "lr", "critic_lr":
-            if config.get(name) == setting_to_json(LinearSchedule(start, 0, steps)):
+            if config.get(name) == _to_zero(start, steps):
                 config[name] = setting_to_json(LinearSchedule(start, 0, steps, float(f"{start / 10:g}")))
     if "observation_space" in description and has_camera(space_from_json(description["observation_space"])):
         config["cameras"] = False  # they were flattened
     return description | {"config": config}
+
+
+def _library_rates_to_zero(algo: str, config: dict[str, Any]) -> set[tuple[float, int]]:
+    """Those of the presets, those that `--init` made of them, and those of `auto`, which its epsilon gives away."""
+    rates = PRESETS_TO_ZERO.get(algo, set())
+    rates = rates | {(3e-4, steps) for start, steps in rates if config.get("critic_lr") == _to_zero(start, steps)}
+    if algo == "dqn" and (steps := int(found[1]) if (found := re.search(r":(\d+)$", str(config.get("lr")))) else 0):
+        is_auto = config.get("layer_norm") and config.get("epsilon") == _to_zero(1.0, max(round(0.3 * steps), 1))
+        rates |= {(2e-3, steps), (7e-4, steps)} if is_auto else set()
+    return rates
+
+
+def _to_zero(start: float, steps: int) -> Any:
+    return setting_to_json(LinearSchedule(start, 0, steps))
 
 
 def migrated_state(state: Any, manifest: dict[str, Any]) -> Any:

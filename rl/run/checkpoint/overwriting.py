@@ -12,16 +12,17 @@ from rl.errors import UsageError
 from rl.run.checkpoint.format import MANIFEST, open_checkpoint, read_stamped_json
 from rl.run.run_folder import BOOKMARKS
 
-_KNOWN: weakref.WeakKeyDictionary[AnyAgent, set[int]] = weakref.WeakKeyDictionary()
+_KNOWN: weakref.WeakKeyDictionary[AnyAgent, dict[int, int]] = weakref.WeakKeyDictionary()  # steps by checksum
 
 
 def remember(folder: Path, agent: AnyAgent) -> None:
     """The checkpoint in `folder` is one that `agent` wrote, or was loaded from."""
-    _KNOWN.setdefault(agent, set()).add(_policy_checksum(read_stamped_json(folder / MANIFEST, "plain-rl checkpoint")))
+    manifest = read_stamped_json(folder / MANIFEST, "plain-rl checkpoint")
+    _KNOWN.setdefault(agent, {})[_policy_checksum(manifest)] = manifest["steps"]
 
 
 def is_anothers(folder: Path, agent: AnyAgent) -> bool:
-    """One from the same run is the agent's own, and so is one that an earlier start of the same program wrote."""
+    """An earlier one of its run is the agent's own, and so is one that another start of the same program wrote."""
     if not (folder / MANIFEST).is_file():
         return False
     try:
@@ -31,10 +32,10 @@ def is_anothers(folder: Path, agent: AnyAgent) -> bool:
     stored = checkpoint.manifest
     if (stored["algo"], stored["seed"]) != (agent.name, agent.seed):
         return True
-    if (
-        _policy_checksum(stored) in _KNOWN.get(agent, ())
-        or stored["bookmarks"].keys() & BOOKMARKS.get(agent, {}).keys()
-    ):
+    known, runs = _KNOWN.get(agent, {}), stored["bookmarks"].keys()
+    # One that went on beyond the point where this agent was loaded is a sibling, such as another fine-tuning.
+    is_earlier = runs and runs <= BOOKMARKS.get(agent, {}).keys() and stored["steps"] <= min(known.values(), default=-1)
+    if is_earlier or _policy_checksum(stored) in known:
         return False
     theirs, own = policy_weights(checkpoint.read("policy")).values(), agent.policy.state_dict().values()
     is_alike = (stored["steps"], stored["config"], len(theirs)) == (agent.steps, agent.config.to_dict(), len(own))

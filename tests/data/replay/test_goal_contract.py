@@ -235,3 +235,57 @@ def test_a_point_maze_that_ends_at_its_goal():
     with warnings.catch_warnings(action="error"):
         batch = agent.data.sample(200)
     assert batch["terminated"].equal(batch["reward"]) and 0 < batch["reward"].mean() < 1
+
+
+class Plane(gym.Env):
+    """Its reward has a term from the info, `extra(place, goal, move, rng)`."""
+
+    observation_space = spaces.Dict({key: spaces.Box(-20, 20, (2,)) for key in ("achieved_goal", "desired_goal")})
+    action_space = spaces.Box(-1, 1, (2,))
+
+    def __init__(self, extra, declared=()):
+        self.extra, self.goal_independent_infos = extra, declared
+
+    def compute_reward(self, achieved, desired, info):
+        return info["extra"] - np.linalg.norm(achieved - desired)
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.place, self.goal, self.age = np.zeros(2, "f"), self.np_random.uniform(-2, 2, 2).astype("f"), 0
+        return {"achieved_goal": self.place, "desired_goal": self.goal}, {}
+
+    def step(self, move):
+        self.place, self.age = self.place + move, self.age + 1
+        info = {"extra": float(self.extra(self.place, self.goal, move, self.np_random))}
+        reward = float(self.compute_reward(self.place, self.goal, info))
+        return {"achieved_goal": self.place, "desired_goal": self.goal}, reward, False, self.age == 8, info
+
+
+def sample_from(extra, declared=()):
+    agent = make_agent("sac", partial(Plane, extra, declared), hindsight="future", learning_starts=300, buffer_size=400)
+    agent.collect()
+    return agent.data.sample(8)
+
+
+OF_THE_GOAL = {
+    "heading": lambda place, goal, move, _: move @ (goal - place + move) / np.linalg.norm(goal - place + move),
+    "one axis": lambda place, goal, *_: -abs(place[1] - goal[1]),
+    "a bonus not yet paid": lambda place, goal, *_: 10 * (np.linalg.norm(place - goal) < 0.001),
+}
+OF_ANY_GOAL = {
+    "effort": lambda place, goal, move, _: -move @ move,
+    "a hazard": lambda place, *_: -float(place[0] > 1.5),
+    "noise": lambda *given: given[-1].normal(),
+}
+
+
+@pytest.mark.parametrize("extra", OF_THE_GOAL)
+def test_an_info_that_may_follow_the_goal_is_refused_unless_declared(extra):
+    with pytest.raises(UsageError, match=r"goal_independent_infos = \['extra'\]"):
+        sample_from(OF_THE_GOAL[extra])
+    assert len(sample_from(OF_THE_GOAL[extra], ["extra"])["reward"]) == 8
+
+
+@pytest.mark.parametrize("extra", OF_ANY_GOAL)
+def test_other_infos_need_no_declaration(extra):
+    assert len(sample_from(OF_ANY_GOAL[extra])["reward"]) == 8
