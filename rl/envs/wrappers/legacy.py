@@ -26,6 +26,11 @@ def as_gymnasium(env: Any) -> gym.Env[Any, Any]:
         f"{env!r} is not an environment: pass a Gymnasium id, an environment (with reset and step), a vector "
         "environment or a simulator (with num_envs too), or a function or list of functions that make environments",
     )
+    require(
+        hasattr(env, "observation_space") or not hasattr(env, "observation_size"),
+        f"{type(env).__name__} seems to be a JAX task with no state of its own: pass it under Brax's VectorGymWrapper, "
+        "or MuJoCo Playground's RSLRLBraxWrapper",
+    )
     for name in "observation_space", "action_space":
         require(getattr(env, name, None) is not None, f"{env!r} has no {name}: set one in its __init__")
     return LegacyEnv(env)

@@ -2,6 +2,7 @@
 
 import csv
 import warnings
+from types import SimpleNamespace
 
 import imageio.v3 as iio
 import numpy as np
@@ -227,3 +228,5 @@ def test_an_unknown_object_is_told_what_we_looked_for():
     assert all(name in str(e.value) for name in ("Isaac Lab", "mjlab", "ManiSkill", "Brax", "Playground", "PufferLib"))
     with pytest.raises(UsageError, match="reset.*step.*num_envs"):
         ensure_vec_env(object())
+    with pytest.raises(UsageError, match="VectorGymWrapper"):
+        ensure_vec_env(SimpleNamespace(reset=print, step=print, observation_size=4))
