@@ -1,6 +1,6 @@
 """A thousand point masses in one torch program, which PPO steers to their targets. No step leaves the device.
 
-From the command: rl train ppo examples.torch_simulator:PointMasses --rollout-length 16 --batch-size 2048
+From the command: rl train ppo examples.torch_simulator:PointMasses
 """
 
 from typing import Any
