@@ -222,4 +222,7 @@ def _as_text(value: Any) -> str:
     return value if isinstance(value, str) else str(value).lower()
 
 
-_OWN_FLAGS = "--steps", "--seed", "--seeds", "--out", "--config", "--device", "--threads", "--env-arg"
+_OWN_FLAGS = (
+    *("--steps", "--seed", "--seeds", "--out", "--config"),
+    *("--device", "--threads", "--env-arg", "--resume", "--slurm"),
+)

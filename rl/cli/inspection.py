@@ -18,13 +18,17 @@ from rl.envs.ensure import ensure_vec_env
 from rl.envs.recipe import EnvRecipe
 from rl.envs.vector.base import VecEnv
 from rl.errors import UsageError
-from rl.eval import export_policy, plot_runs, rl_evaluate, rl_record
+from rl.eval import export_policy, plot_runs, rl_record
+from rl.eval.evaluate import play, playing
+from rl.eval.measures import info_keys_of
 from rl.nn.policies import Policy
 from rl.run.checkpoint.agents import restore_policy
 from rl.run.checkpoint.description import preprocessing_in, stored_config
 from rl.run.checkpoint.format import Checkpoint, find_checkpoint
 from rl.run.config_file import read_config
+from rl.run.run_folder import RUN_FILE, read_run
 from rl.run.sequence.plan import tasks_beside
+from rl.run.train_config import TrainConfig
 from rl.run.tuning import tune_process
 
 DIR_HELP = "a run's folder (its latest checkpoint), or a checkpoint such as DIR/best"
@@ -33,6 +37,8 @@ DIR_HELP = "a run's folder (its latest checkpoint), or a checkpoint such as DIR/
 def add_commands(commands: Any) -> None:
     parser = add_playing(commands, "eval", "play episodes and print their returns", evaluate, episodes=20)
     parser.add_argument("--json", action="store_true", help="print every episode, as JSON")
+    text = "keys of the last info to evaluate beside the run's, or sum:KEY for a sum over the episode"
+    parser.add_argument("--info-keys", nargs="+", default=[], metavar="KEY", help=text)
 
     parser = add_playing(commands, "record", "record episodes to a video", record, episodes=1)
     parser.add_argument("file", type=Path, metavar="FILE", help=".mp4, .gif, .mkv, .mov or .avi")
@@ -74,12 +80,22 @@ def add_commands(commands: Any) -> None:
 
 def evaluate(args: argparse.Namespace) -> None:
     with stored_policy(args) as (env, policy):
-        save_info = not args.json and bool(env.metadata.get("info_keys"))
-        result = rl_evaluate(
-            env, policy, args.episodes, save_info=save_info, seed=args.seed, deterministic=args.deterministic
-        )
-    assert result is not None
-    print(json.dumps(result) if args.json else summary(result, env), file=args.results)
+        keys = info_keys_of(env, [*_keys_of_run(args.dir), *args.info_keys])
+        with playing(env, policy, policy.device, args.seed, args.deterministic) as collector:
+            result = play(collector, args.episodes, env.copies, keys=keys, required=args.info_keys)
+    print(json.dumps(result) if args.json else summary(result), file=args.results)
+
+
+def _keys_of_run(path: Path) -> list[str]:
+    """`path` is the run's folder, or one of its checkpoints."""
+    for folder in path, *path.absolute().parents[:2]:
+        if (folder / RUN_FILE).exists():
+            with contextlib.suppress(UsageError):  # a checkpoint plays without it
+                train = read_run(folder)["train"]
+                return TrainConfig.from_dict(
+                    {key: train[key] for key in train.keys() & {"info_keys", "metric"}}
+                ).logged_keys
+    return []
 
 
 def record(args: argparse.Namespace) -> None:
@@ -89,7 +105,7 @@ def record(args: argparse.Namespace) -> None:
             env, policy, args.episodes, args.file, fps=fps, seed=args.seed, deterministic=args.deterministic
         )
     assert result is not None
-    print(f"{args.file}: {summary(result, env)}", file=args.results)
+    print(f"{args.file}: {summary(result)}", file=args.results)
 
 
 def export(args: argparse.Namespace) -> None:

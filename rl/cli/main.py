@@ -19,8 +19,9 @@ from rl.cli.arguments import Parser
 from rl.cli.output import divert_stdout, results_stream
 from rl.envs.ensure import simulators_made_once
 from rl.errors import DivergenceError, EnvError, UsageError
-from rl.run.launch import stop_with_parent
+from rl.run.launch import STOP_AT_END_OF_INPUT, stop_with_parent
 from rl.run.loop import exited
+from rl.run.signals import STOPPED
 
 INTERRUPTED = 130
 OUT_OF_MEMORY = re.compile("can't allocate memory|not enough memory|out of memory|size calculation overflowed")
@@ -36,11 +37,12 @@ def make_parser() -> Parser:
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    """Run the command. The status is 0, 2 for a user's mistake, or 1 for a failure on the way."""
+    """Run the command. The status is 0, 2 for a user's mistake, 1 for a failure on the way, or `STOPPED`."""
     is_program = argv is None
     argv = list(sys.argv[1:] if argv is None else argv)
     if os.getcwd() not in sys.path:
         sys.path.append(os.getcwd())  # for module:factory; last, so that no file here hides an installed one
+    is_job = STOP_AT_END_OF_INPUT in os.environ
     stop_with_parent()
     with warnings.catch_warnings():
         warnings.showwarning = functools.partial(_show_warning, set())
@@ -50,7 +52,8 @@ def main(argv: Sequence[str] | None = None) -> int:
                 raise UsageError(f"unrecognized arguments: {' '.join(rest)}: see rl {argv[0]} --help")
             args.argv, args.rest = argv, rest
             with results_stream() as args.results, simulators_made_once():
-                return _run(args)
+                status = _run(args)
+            return 0 if status == STOPPED and not (is_job or vars(args).get("resume")) else status
         except UsageError as error:
             return _fail(error, 2)
         except (EnvError, DivergenceError, OSError) as error:

@@ -1,10 +1,12 @@
 """Commands that are printed for the user to paste."""
 
+import os
 import re
 import shlex
 import subprocess
 import sys
 from collections.abc import Iterable
+from pathlib import Path
 
 USES_CMD = sys.platform == "win32"
 
@@ -12,6 +14,11 @@ USES_CMD = sys.platform == "win32"
 def command_line(words: Iterable[str]) -> str:
     """Quoted for cmd.exe on Windows, and for a POSIX shell elsewhere."""
     return " ".join(map(_for_cmd, words)) if USES_CMD else shlex.join(words)
+
+
+def path_argument(path: Path) -> str:
+    """Which no command takes for a flag."""
+    return os.path.join(os.curdir, path) if str(path).startswith("-") else str(path)
 
 
 def _for_cmd(word: str) -> str:

@@ -10,7 +10,7 @@ from typing import Any
 
 from rl.agent.agent import AnyAgent
 from rl.agent.compiled import has_compilable_step
-from rl.cli import arguments, running
+from rl.cli import arguments, running, seeds
 from rl.common.limits import require_sizes
 from rl.common.machine import resolve_device, thread_limit
 from rl.common.settings import Positive, Schedule, checked
@@ -25,7 +25,7 @@ from rl.run.checkpoint.description import stored_config
 from rl.run.checkpoint.format import CHECKPOINTS, Checkpoint, find_checkpoint, numbered_checkpoints
 from rl.run.init_policy import init_from
 from rl.run.loop_position import has_work_left
-from rl.run.run_folder import BOOKMARKS, RUN_FILE, as_last_told, locked, new_bookmark, read_run, tell_run
+from rl.run.run_folder import BOOKMARKS, RUN_FILE, as_last_told, locked, new_bookmark, read_run, seed_folders, tell_run
 from rl.run.tuning import tune_process
 
 
@@ -40,6 +40,7 @@ def add_commands(commands: Any) -> None:
     parser.add_argument("--demos", metavar="FOLDER", help="the demonstrations, if they have moved or changed")
     arguments.add_own_class(parser)
     arguments.add_stored_env(parser)
+    seeds.add_flags(parser)
     parser.set_defaults(run=resume)
 
 
@@ -47,8 +48,8 @@ def resume(args: argparse.Namespace) -> int:
     folder: Path = args.dir
     checked("lr", args.lr, Positive | Schedule | None, parse=True)
     require_sizes(vars(args))
-    if seeds := sorted(path.parent for path in folder.glob(f"seed*/{RUN_FILE}")):
-        return _resume_seeds(seeds, args)
+    if folders := seed_folders(folder):
+        return _resume_seeds(folders, args)
     run = read_run(folder)
     steps = args.steps or run["steps"]
     require(steps, f"{folder} was trained in a loop of your own: give the new total with --steps")
@@ -120,7 +121,7 @@ def _resume_seeds(folders: list[Path], args: argparse.Namespace) -> int:
         for name in ("steps", "threads", "env", "algo", "demos", "prepare")
         if (value := vars(args)[name])
     ]
-    return running.resume_side_by_side(folders, flags + [f"--env-arg={pair}" for pair in args.env_arg], args.results)
+    return seeds.run_seeds(folders, flags + [f"--env-arg={pair}" for pair in args.env_arg], args)
 
 
 def _read(folder: Path, args: argparse.Namespace, only: str | None) -> tuple[Checkpoint | None, dict[str, Any]]:

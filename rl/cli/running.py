@@ -1,7 +1,6 @@
 """What `rl train` and `rl resume` share, once they know what to run."""
 
 import contextlib
-import os
 import sys
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
@@ -11,16 +10,18 @@ import torch
 
 from rl.agent.agent import AgentConfig, AnyAgent
 from rl.cli import arguments
-from rl.cli.quoting import command_line
+from rl.cli.quoting import command_line, path_argument
 from rl.cli.summary import summary
 from rl.common.spaces import Space
 from rl.errors import EnvError
-from rl.eval.evaluate import evaluate_unless_endless
+from rl.eval.evaluate import evaluate_unless_endless, write_result
+from rl.files.atomic import atomic_file
 from rl.run import launch
 from rl.run.checkpoint.description import describe
 from rl.run.devices import choose_device
 from rl.run.evaluator import EVALUATION_SEED
-from rl.run.signals import Terminated
+from rl.run.run_folder import EVALUATION_FILE
+from rl.run.signals import STOPPED, Terminated
 from rl.run.train import run_training
 from rl.run.train_config import TrainConfig
 
@@ -42,17 +43,24 @@ def device_of(
 
 
 def run_agent(
-    agent: AnyAgent, steps: int, out: Path, options: Mapping[str, Any], threads: int, results: TextIO, remark: str = ""
+    agent: AnyAgent,
+    steps: int,
+    out: Path,
+    options: Mapping[str, Any],
+    threads: int,
+    results: TextIO,
+    remark: str = "",
+    **notes: Any,
 ) -> int:
     torch.set_num_threads(threads)
     is_first, is_live = agent.peers.rank == 0, agent.data.collector.is_live
     try:
-        row = run_training(agent, steps, out, dict(options), remark=remark)
+        row = run_training(agent, steps, out, dict(options), remark=remark, notes=notes)
     except (KeyboardInterrupt, Terminated):
         if is_first:
-            words = ["rl", "resume", _as_argument(out), *arguments.flags_for_own_code(describe(agent), to_train=True)]
+            words = ["rl", "resume", path_argument(out), *arguments.flags_for_own_code(describe(agent), to_train=True)]
             print(f"stopped; go on with: {command_line(words)}", file=sys.stderr)
-        return 0
+        return STOPPED
     if not is_first:
         return 0
     config, line = TrainConfig.from_dict(options), f"{out}: {agent.steps:,} steps"
@@ -64,11 +72,14 @@ def run_agent(
             agent.env,
             agent.policy,
             FINAL_LIVE_EPISODES if is_live else FINAL_EPISODES,
-            save_info=bool(agent.env.metadata.get("info_keys")),
+            info_keys=config.logged_keys,
             seed=2 * EVALUATION_SEED,
             deterministic=config.eval_deterministic,
         )
-    print(line + (f"; {summary(result, agent.env)}" if result else ""), file=results)
+    if result:
+        with atomic_file(out / EVALUATION_FILE) as partial:
+            write_result({"steps": agent.steps, "deterministic": config.eval_deterministic, **result}, partial)
+    print(line + (f"; {summary(result)}" if result else ""), file=results)
     if result is None and config.eval_period:
         raise EnvError(
             f"{out} is saved, but its policy's episodes don't end, so it has no score: train with --time-limit"
@@ -88,5 +99,4 @@ def resume_side_by_side(folders: Sequence[Path], flags: Sequence[str], results: 
     return worst
 
 
-def _as_argument(folder: Path) -> str:
-    return os.path.join(os.curdir, folder) if str(folder).startswith("-") else str(folder)
+_as_argument = path_argument

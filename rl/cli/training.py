@@ -18,7 +18,7 @@ from rl.agent.compiled import compiled_if_it_pays
 from rl.agent.defaults import FEW_LANES, for_lanes
 from rl.algos.discrete_sac import DiscreteSAC
 from rl.algos.sac import SAC
-from rl.cli import arguments, choosing, running, starting
+from rl.cli import arguments, choosing, continuing, running, seeds, starting
 from rl.common.limits import networks_within_memory, require_sizes
 from rl.common.spaces import Space, action_kinds
 from rl.common.validation import require
@@ -31,7 +31,8 @@ from rl.run.checkpoint.description import describe
 from rl.run.checkpoint.env_arguments import is_unsaved
 from rl.run.config_file import read_config
 from rl.run.run_folder import join_run, locked, require_unused
-from rl.run.train import require_can_train
+from rl.run.signals import STOPPED
+from rl.run.train import evaluator_for, require_can_train, try_before_training
 from rl.run.train_config import TrainConfig, options_for
 from rl.run.tuning import best_threads, tune_process
 
@@ -57,15 +58,18 @@ def add_commands(commands: Any) -> None:
     parser.add_argument("algo", nargs="?", metavar="ALGO", help=names)
     parser.add_argument("env", nargs="?", metavar="ENV", help="a Gymnasium id, module:Id or module:factory")
     add_run_flags(parser)
-    parser.set_defaults(run=train, parser=parser)
+    text = f"go on if --out holds this command's run already, and end with status {STOPPED} if stopped"
+    parser.add_argument("--resume", action="store_true", help=text)
+    parser.set_defaults(run=train, parser=parser, commands=commands)
 
 
 def add_run_flags(parser: arguments.Parser) -> None:
     parser.add_argument("-h", "--help", action="store_true", help="show this, with the settings of ALGO on ENV")
     parser.add_argument("--steps", type=arguments.count, help="how many transitions (default: by preset and lanes)")
-    seeds = parser.add_mutually_exclusive_group()
-    seeds.add_argument("--seed", type=arguments.whole_number, help="(default: 0)")
-    seeds.add_argument("--seeds", type=arguments.whole_number, nargs="+", help="one run for each, side by side")
+    either = parser.add_mutually_exclusive_group()
+    either.add_argument("--seed", type=arguments.whole_number, help="(default: 0)")
+    either.add_argument("--seeds", type=arguments.whole_number, nargs="+", help="one run for each, side by side")
+    seeds.add_flags(parser)
     parser.add_argument("--out", type=Path, metavar="DIR", help="the run's folder (default: a new one in runs/)")
     parser.add_argument("--config", type=Path, metavar="FILE.toml", help="settings, which flags override")
     parser.add_argument("--device", help="cpu, cuda, mps, or auto (the default): a GPU for images or large networks")
@@ -80,16 +84,22 @@ def train(args: argparse.Namespace) -> int:
         args.argv[1:3] == [args.algo, args.env],
         "give an algorithm and an environment, and then any flags, as in: rl train ppo CartPole-v1",
     )
-    with new_run(args) as run:
+    require(args.out or not args.resume, "--resume needs the run's folder: give --out")
+    if args.resume and continuing.holds_runs(args.out):
+        return continuing.go_on(args)
+    with new_run(argparse.Namespace(**vars(args))) as run:  # a copy, since flags are taken out of it
+        asked = continuing.asked_settings(args)
         if not args.seeds:
             options = run.options.to_dict()
-            return running.run_agent(run.agent, run.steps, run.out, options, run.threads, args.results, run.remark)
+            return running.run_agent(
+                run.agent, run.steps, run.out, options, run.threads, args.results, run.remark, asked=asked
+            )
         env_args = describe(run.agent)["env"]["args"]
-        folders = lay_out_seeds(args, run)
+        folders = lay_out_seeds(args, run, asked=asked)
     if run.remark and run.options.progress:
         print(run.remark, file=sys.stderr)
     flags = [f"--env={args.env}", *arguments.env_arg_flags(env_args), *[f"--algo={args.algo}"] * (":" in args.algo)]
-    return running.resume_side_by_side(folders, flags, args.results)
+    return seeds.run_seeds(folders, flags, args)
 
 
 @contextlib.contextmanager
@@ -169,6 +179,10 @@ def lay_out_seeds(args: argparse.Namespace, run: NewRun, **plan: Any) -> list[Pa
     """Every seed's run is laid out now, so that a resume also finds those that were still waiting for a core."""
     env_args = describe(run.agent)["env"]["args"]
     require(not any(map(is_unsaved, env_args.values())), "--seeds needs environment arguments that are data")
+    has_keys = run.options.required_keys and not run.agent.data.collector.is_live
+    if has_keys and (evaluator := evaluator_for(run.agent, None, run.out, run.options)):
+        with contextlib.closing(evaluator):  # now, or each seed would fail by itself
+            try_before_training(evaluator, run.options)
     folders = [run.out / f"seed{seed}" for seed in args.seeds]
     for seed, folder in zip(args.seeds, folders, strict=True):
         with locked(folder):

@@ -5,7 +5,7 @@ import functools
 import json
 import math
 import warnings
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from itertools import compress
 from pathlib import Path
 from typing import Any
@@ -27,9 +27,10 @@ from rl.data.collect.choice import collector_class
 from rl.data.collect.collector import Collector
 from rl.data.collect.episodes import Episode, snapshot
 from rl.envs.ensure import EnvLike, ensure_vec_env
-from rl.envs.vector.base import VecEnv
+from rl.envs.vector.base import Info, VecEnv
 from rl.errors import UsageError
 from rl.eval.games import play_games, results_of_games
+from rl.eval.measures import MissingKey, info_keys_of, info_results, missing_keys
 from rl.eval.simulators import simulated_episodes
 from rl.files.atomic import atomic_file
 from rl.files.text import PathLike
@@ -39,6 +40,7 @@ from rl.nn.layers import evaluation_mode
 from rl.nn.policies import Policy
 
 ENDLESS_STEPS = 50_000
+EPISODES_TO_FIND_A_KEY = 20
 
 
 class EndlessEpisode(UsageError):
@@ -55,6 +57,7 @@ def rl_evaluate(
     *,
     seed: int | None = None,
     deterministic: bool = True,
+    info_keys: Iterable[str] = (),
 ) -> dict[str, Any] | None:
     """Play exactly `nepisodes` episodes, and return their lengths and raw returns. 0 episodes returns None.
 
@@ -63,6 +66,9 @@ def rl_evaluate(
     such parameters. The result has `episode_lengths`, `episode_rewards`, `mean_length` and `mean_reward`;
     `success_rate` where the environment reports `is_success`; and with `save_info`, `info`, a list of infos for
     each episode. `outfile` is JSON for `.json`, and otherwise a file that `torch.load` opens.
+
+    `info_keys` are numbers of your own: a key of each episode's last info, or `sum:KEY` for its sum over the episode.
+    The result has them by key, in `episode_info` and `mean_info`.
 
     In a multi-agent environment an episode is a whole game, and its reward the mean of its agents' returns. The result
     also has their sum, in `team_rewards` and `mean_team_reward`, and by name `agent_rewards` and `mean_agent_rewards`.
@@ -73,9 +79,10 @@ def rl_evaluate(
     with contextlib.ExitStack() as stack:
         partial = None if outfile is None else stack.enter_context(atomic_file(outfile))
         collector = stack.enter_context(playing(env, actor, device, seed, deterministic))
-        result = play(collector, int(nepisodes), collector.env.copies, save_info=save_info)
+        keys = checked("info_keys", [info_keys] if isinstance(info_keys, str) else [*info_keys], tuple[str, ...])
+        result = play(collector, int(nepisodes), collector.env.copies, save_info=save_info, keys=keys, required=keys)
         if partial is not None:
-            _write(result, partial)
+            write_result(result, partial)
     return result
 
 
@@ -116,21 +123,23 @@ def evaluate_unless_endless(
     seed: int,
     deterministic: bool,
     save_info: bool = False,
+    info_keys: Iterable[str] = (),
     between_steps: Callable[[], None] | None = None,
 ) -> dict[str, Any] | None:
     """For evaluations that nobody watches. None, with a warning, if an episode seems not to end."""
     try:
         with playing(env, policy, policy.device, seed, deterministic) as collector:
-            return play(collector, count, env.copies, save_info=save_info, between_steps=between_steps, patient=False)
+            options: dict[str, Any] = {"save_info": save_info, "keys": info_keys_of(env, info_keys)}
+            return play(collector, count, env.copies, between_steps=between_steps, patient=False, **options)
     except EndlessEpisode as error:
         warnings.warn(f"the evaluation is left out, because {error}", stacklevel=2)
         return None
 
 
-def require_episodes_end(env: VecEnv, policy: Policy, seed: int) -> None:
-    """Where there is no time limit, play one episode at random, so that evaluations are known to be able to end."""
-    if env.properties.has_time_limit:
-        return
+def try_at_random(env: VecEnv, policy: Policy, seed: int, keys: Sequence[str] = ()) -> dict[str, Any]:
+    """Play at random, if that is needed to know that evaluations can end, and that the infos have the `keys`."""
+    if env.properties.has_time_limit and not missing_keys(env, keys, []):
+        return {}
     actions, generator = sampled_actions(policy.action_space, 0.0), torch.Generator().manual_seed(seed)
 
     def at_random(obs: Tree, action_mask: Tensor | None = None) -> Tree:
@@ -141,12 +150,18 @@ def require_episodes_end(env: VecEnv, policy: Policy, seed: int) -> None:
         with playing(
             env, at_random if policy.use_action_masks else lambda obs: at_random(obs), "cpu", seed, False
         ) as collector:
-            play(collector, 1, 1, patient=False)
+            try:
+                return play(collector, 1, 1, patient=False, keys=keys, required=keys)
+            except MissingKey:
+                return play(collector, EPISODES_TO_FIND_A_KEY, env.copies, patient=False, keys=keys, required=keys)
     except EndlessEpisode:
         raise UsageError(
             f"a random episode has not ended in {ENDLESS_STEPS:,} steps, so no evaluation would: give the environment "
             "a time_limit (--time-limit), or turn evaluation off with eval_period=None (--eval-period none)"
         ) from None
+
+
+require_episodes_end = try_at_random
 
 
 def play(
@@ -158,8 +173,30 @@ def play(
     on_frame: Callable[[], None] | None = None,
     between_steps: Callable[[], None] | None = None,
     patient: bool = True,
+    keys: Sequence[str] = (),
+    required: Sequence[str] = (),
 ) -> dict[str, Any]:
-    """Episode i is played by lane i % `lanes`. A fixed quota keeps short episodes from crowding out long ones."""
+    """Episode i is played by lane i % `lanes`. A fixed quota keeps short episodes from crowding out long ones.
+
+    The result has the info `keys` that are numbers. It is an error if one that is `required` never appears.
+    """
+    collector.sums.track(keys)
+    result, infos = _play(collector, count, lanes, save_info, on_frame, between_steps, patient)
+    for key in missing_keys(collector.env, required, infos):
+        raise MissingKey.of(key, infos)
+    return result | info_results(infos, keys)
+
+
+def _play(
+    collector: Collector,
+    count: int,
+    lanes: int,
+    save_info: bool,
+    on_frame: Callable[[], None] | None,
+    between_steps: Callable[[], None] | None,
+    patient: bool,
+) -> tuple[dict[str, Any], list[Info]]:
+    """The result, and each episode's last info. In a game, each agent has one."""
 
     def after_step(is_endless: bool) -> None:
         if on_frame:
@@ -172,9 +209,16 @@ def play(
     if collector.can_defer and not (save_info or on_frame):
         games = simulated_episodes(collector, count, lanes, lambda ages: after_step(ENDLESS_STEPS in ages))
         agents = collector.env.properties.agents
-        return results_of_games(games, agents) if agents else _results([episode for (episode,) in games])
+        result = results_of_games(games, agents) if agents else _results([episode for (episode,) in games])
+        return result, [episode.info for game in games for episode in game]
     if collector.env.properties.agents:
-        return play_games(collector, count, lanes, save_info, on_frame, lambda age: after_step(age == ENDLESS_STEPS))
+        last_infos: list[Info] = []
+
+        def after_game_step(age: int) -> None:
+            last_infos.extend(episode.info for episode in collector.episodes)
+            after_step(age == ENDLESS_STEPS)
+
+        return play_games(collector, count, lanes, save_info, on_frame, after_game_step), last_infos
     next_episode = {lane: lane for lane in range(min(lanes, count))}
     finished, infos = {}, [list[dict[str, Any]]() for _ in range(count)]
     while next_episode:
@@ -195,8 +239,8 @@ def play(
                 (infos[index + lanes] if index + lanes < count else []).append(infos[index].pop())
             if index + lanes < count:
                 next_episode[episode.lane] = index + lanes
-    result = _results([finished[index] for index in range(count)])
-    return {**result, "info": infos} if save_info else result
+    episodes = [finished[index] for index in range(count)]
+    return _results(episodes) | ({"info": infos} if save_info else {}), [episode.info for episode in episodes]
 
 
 def _results(episodes: list[Episode]) -> dict[str, Any]:
@@ -273,7 +317,7 @@ def _actions_fit(own: Space, given: Space) -> bool:
     return actions_fit(own, given)
 
 
-def _write(result: dict[str, Any], path: Path) -> None:
+def write_result(result: dict[str, Any], path: Path) -> None:
     if path.suffix.lower() == ".json":
         path.write_text(json.dumps(_plain(result, for_json=True), indent=2) + "\n", encoding="utf-8")
     else:

@@ -9,6 +9,11 @@ from rl.common.settings import Count, Natural, checked
 from rl.common.validation import require
 
 
+def as_text(value: float) -> str:
+    """With two decimals, or three significant digits where those would hide a small value."""
+    return f"{value:z.2f}" if abs(value) >= 0.1 or value == 0 else f"{value:.3g}"
+
+
 def interquartile_mean(values: ArrayLike, *, axis: int = 0) -> Any:
     """The mean along `axis` without the lowest and highest quarter, rounded down: under four, the mean."""
     ordered = np.sort(_samples(values, axis), axis=0)

@@ -1,11 +1,13 @@
 """Appends to a CSV log, and continues one that a crash has cut, or that people have sorted, shortened or saved."""
 
+import contextlib
 import os
 import re
+import zlib
 from collections.abc import Mapping, Sequence
 from decimal import Decimal
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import Any, BinaryIO, TypedDict
 
 import numpy as np
 
@@ -17,16 +19,38 @@ from rl.files.text import PathLike, read_bytes
 MOST_WAITING_ROWS = 256
 
 
+class Mark(TypedDict):
+    """A log's state, by which its first `size` bytes can be known again without parsing them."""
+
+    size: int
+    crc: int
+    comment: str | None
+    columns: list[str]
+
+
+def begins_as_marked(path: Path, mark: Mark) -> bool:
+    crc, left = 0, mark["size"]
+    with contextlib.suppress(OSError), path.open("rb") as file:
+        while chunk := file.read(min(left, 2**20)):
+            crc, left = zlib.crc32(chunk, crc), left - len(chunk)
+    return (left, crc) == (0, mark["crc"])
+
+
 class CsvLog:
     """A CSV file that grows by rows, and by columns when a row has a new key. `comment` goes above the header.
 
     The columns `order` rise from row to row, unless they `may_fall`. An existing file is continued, and cut back to
     an earlier state if given that state's `rows` as `keep`, and its `latest` as `until`. One that another program
-    saved is put back into plain form and order, and the original is kept beside it as `NAME.bak`.
+    saved is put back into plain form and order, and the original is kept beside it as `NAME.bak`. With that state's
+    `mark` too, a file that nobody has changed is cut without being parsed.
     """
 
     _columns: list[str]
     _file: BinaryIO
+    _size: int
+    _crc: int
+    _written_rows: int
+    _has_second_header: bool
 
     def __init__(
         self,
@@ -38,6 +62,7 @@ class CsvLog:
         may_fall: bool = False,
         keep: int | None = None,
         until: Sequence[float] = (),
+        mark: Mark | None = None,
     ) -> None:
         require(keep is None or keep >= 0, f"keep is a number of rows, so it must be 0 or more, not {keep}")
         require(not re.search("[\r\n]", comment or ""), f"the comment of {path} must be one line")
@@ -46,12 +71,19 @@ class CsvLog:
         """The `order` cells of the latest row that was ever in it."""
         self._waiting: list[dict[str, str]] = []
         self._first_columns = list(columns)
-        self._open(self._first_columns, keep, until)
+        if not (keep and mark and self._cut_to(mark, keep)):
+            self._open(self._first_columns, keep, until)
         self._folder = self.path.parent.stat()
 
     @property
     def rows(self) -> int:
         return self._written_rows + len(self._waiting)
+
+    @property
+    def mark(self) -> Mark | None:
+        """Of the rows that have been flushed."""
+        mark = Mark(size=self._size, crc=self._crc, comment=self._comment, columns=list(self._columns))
+        return None if self._has_second_header else mark
 
     def append(self, row: Mapping[str, Any]) -> None:
         require(all(isinstance(name, str) and name for name in row), f"columns need text as names, not {list(row)}")
@@ -85,7 +117,8 @@ class CsvLog:
             self._file.close()
 
     def _write(self, text: str) -> None:
-        self._size += self._file.write(as_bytes(text))
+        self._size += self._file.write(data := as_bytes(text))
+        self._crc = zlib.crc32(data, self._crc)
         self._file.flush()
 
     def _is_in_place(self) -> bool:
@@ -106,6 +139,18 @@ class CsvLog:
             if was_changed:
                 raise
             self._file = self.path.open("ab")
+
+    def _cut_to(self, mark: Mark, rows: int) -> bool:
+        fits = mark["comment"] == self._comment and {*self._first_columns} <= {*mark["columns"]}
+        if not (fits and begins_as_marked(self.path, mark)):
+            return False
+        try:
+            os.truncate(self.path, mark["size"])
+        except PermissionError:  # `_open` waits for whatever holds the file, or says so
+            return False
+        self._file, self._columns, self._has_second_header = self.path.open("ab"), list(mark["columns"]), False
+        self._size, self._crc, self._written_rows = mark["size"], mark["crc"], rows
+        return True
 
     def _open(self, columns: list[str], keep: int | None = None, until: Sequence[float] = ()) -> None:
         """Put the file into plain form with these columns too, and open it for appending."""
@@ -129,7 +174,7 @@ class CsvLog:
                     back_up(self.path)
         self._file = self.path.open("ab")
         self._columns, self._has_second_header = columns, False
-        self._size, self._written_rows = len(data), len(rows)
+        self._size, self._crc, self._written_rows = len(data), zlib.crc32(data), len(rows)
 
     def _kept_rows(self, table: Table, keep: int | None, until: Sequence[float]) -> tuple[list[Row], bool]:
         """And whether more is undone than a cut back to `keep`."""

@@ -1,7 +1,7 @@
 """Evaluates an agent now and then while it trains."""
 
 import contextlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, cast
 
@@ -10,7 +10,8 @@ from rl.common.settings import Count, checked
 from rl.common.validation import require
 from rl.envs.ensure import EnvLike, ensure_copies
 from rl.envs.vector.batched import BatchedVecEnv
-from rl.eval.evaluate import evaluate_unless_endless, require_episodes_end
+from rl.eval.evaluate import evaluate_unless_endless, try_at_random
+from rl.eval.measures import evaluation_figures, info_keys_of
 from rl.eval.record import CANT_RENDER, rl_record
 from rl.files.text import PathLike
 from rl.run.algorithms import AnyAgent
@@ -22,7 +23,8 @@ class Evaluator:
     """Plays `episodes` episodes of `env`, from the same seeds each time. One is due every `period` steps.
 
     With `video_folder`, each evaluation also records an episode into that folder. With `hands_back`, `env` is the
-    agent's simulator, and its episodes go on after an evaluation if its state can be saved.
+    agent's simulator, and its episodes go on after an evaluation if its state can be saved. `info_keys` are
+    evaluated too, as by `rl_evaluate`.
     """
 
     def __init__(
@@ -35,6 +37,7 @@ class Evaluator:
         deterministic: bool = True,
         video_folder: PathLike | None = None,
         hands_back: bool = False,
+        info_keys: Iterable[str] = (),
     ) -> None:
         self._agent, self._deterministic, self._video_folder = agent, deterministic, video_folder
         self._period: int = checked("period", period, Count)
@@ -46,7 +49,8 @@ class Evaluator:
             require_same_spaces((agent.policy.observation_space, agent.policy.action_space), self._env)
             require(video_folder is None or self._env.render_mode, CANT_RENDER)
             on_failure.pop_all()
-        self.evaluated_steps = agent.steps
+        self.evaluated_steps, self._info_keys = agent.steps, info_keys_of(self._env, info_keys)
+        self.declared_keys = info_keys_of(self._env)
         self._between_steps: Callable[[], None] | None = None
 
     @property
@@ -54,9 +58,9 @@ class Evaluator:
         """Whether it is time to `evaluate`."""
         return bool(self._agent.steps // self._period > self.evaluated_steps // self._period)
 
-    def require_episodes_end(self) -> None:
-        """Refuse an environment whose episodes never end, before any training."""
-        require_episodes_end(self._env, self._agent.policy, EVALUATION_SEED)
+    def try_at_random(self, keys: Sequence[str] = ()) -> dict[str, Any]:
+        """Before any training, refuse an environment whose episodes never end, or whose infos lack the `keys`."""
+        return try_at_random(self._env, self._agent.policy, EVALUATION_SEED, keys)
 
     def problems(self) -> Iterator[str]:
         """What is worth a warning before the run."""
@@ -68,7 +72,7 @@ class Evaluator:
             )
 
     def evaluate(self) -> dict[str, float]:
-        """`eval_reward`, `eval_length`, and `eval_success_rate` where the environment reports success.
+        """`eval_reward`, `eval_length`, each `eval_info_KEY`, and `eval_success_rate` where success is reported.
 
         Empty, with a warning, if an episode with no time limit seems not to end.
         """
@@ -76,14 +80,18 @@ class Evaluator:
         options: dict[str, Any] = {"seed": EVALUATION_SEED, "deterministic": self._deterministic}
         with self._agent.data.collector.stopwatch.measure("logging"), self._borrowed():
             result = evaluate_unless_endless(
-                self._env, policy, self._episodes, between_steps=self._between_steps, **options
+                self._env,
+                policy,
+                self._episodes,
+                info_keys=self._info_keys,
+                between_steps=self._between_steps,
+                **options,
             )
             if result is None:
                 return {}
             if self._video_folder is not None:
                 rl_record(self._env, policy, 1, Path(self._video_folder, f"{self.evaluated_steps:010d}.mp4"), **options)
-        names = "mean_reward", "mean_length", "success_rate", "mean_team_reward"
-        return {f"eval_{name.removeprefix('mean_')}": result[name] for name in names if name in result}
+        return evaluation_figures(result)
 
     @contextlib.contextmanager
     def _borrowed(self) -> Iterator[None]:

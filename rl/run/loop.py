@@ -13,6 +13,7 @@ from rl.agent.on_policy import OnPolicyAgent
 from rl.common.validation import require
 from rl.data.collect.episodes import Episode
 from rl.errors import DivergenceError, EnvError
+from rl.eval.measures import evaluation_column
 from rl.run.background import BackgroundLearner
 from rl.run.checkpoint.checkpointer import Checkpointer
 from rl.run.checkpoint.format import CHECKPOINTS, numbered_checkpoints
@@ -64,7 +65,7 @@ class Loop:
         if evaluator:
             evaluator.evaluated_steps = self.position.evaluated_steps
         self.logger = Logger(
-            agent, out, period=config.log_period, info_keys=config.info_keys, tensorboard=config.tensorboard
+            agent, out, period=config.log_period, info_keys=config.logged_keys, tensorboard=config.tensorboard
         )
         stack.callback(self.logger.close)
         self.checkpointer = out and Checkpointer(
@@ -78,9 +79,9 @@ class Loop:
         self.advisor = Advisor(agent)
         self.bar = None
         if config.progress and is_first:
-            self.bar = stack.enter_context(contextlib.closing(ProgressBar(agent, steps)))
+            self.bar = stack.enter_context(contextlib.closing(ProgressBar(agent, steps, config.metric)))
         self.failure: BaseException | None = None
-        """What `on_metrics` raised."""
+        """What `on_metrics` raised, or an info key's absence."""
         self.is_collecting = self.reached_target = self.was_slow = False
         self.logged_episodes: list[Episode] = []  # of a paused collection
         self.phase_began = self.last_safe_time = time.monotonic()
@@ -105,6 +106,7 @@ class Loop:
             raise
         self.position.mark_closing_row()
         self._write_row()
+        self.failure = self.failure or (None if stopped else self.logger.missing_key(is_last=True))
         self.position.mark_end(has_finished=not stopped)
         self._save()
         if not stopped:
@@ -148,6 +150,7 @@ class Loop:
             del agent.episodes[: len(held)], held[:]
             self.logger.add(metrics)
         self.advisor.add()
+        self.failure = self.failure or self.logger.missing_key()
         agent.episodes.clear()
         self._follow_changes()  # a subclass may make them in its update
         self._note_safe_time()
@@ -208,6 +211,7 @@ class Loop:
         if has_new_env or agent.data.period != self.followed[1]:
             self._fit_learner_to_env()
         if has_new_env:
+            self.logger.follow_env()
             if self.evaluator:
                 self.evaluator.close()
             self.evaluator, self.advisor = self.make_evaluator(), Advisor(agent)
@@ -252,8 +256,8 @@ class Loop:
         target = self.config.target_reward
         reached = bool(result and target is not None and result["eval_reward"] >= target)
         with self.signals.interruptible(False):
-            if result and "eval_reward" in result and self.checkpointer:
-                self.checkpointer.save_if_best(result["eval_reward"])
+            if result and (column := evaluation_column(self.config.metric)) in result and self.checkpointer:
+                self.checkpointer.save_if_best(-result[column] if self.config.minimize else result[column])
             self._write_row(**result or {})
             if reached and self.out:
                 join_run(self.out, agent, steps=agent.steps)  # so that `rl resume` takes it as finished

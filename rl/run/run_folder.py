@@ -26,7 +26,7 @@ from rl.run.checkpoint.format import (
 )
 from rl.run.checkpoint.migrations import migrated_description
 
-RUN_FILE = "run.json"
+RUN_FILE, EVALUATION_FILE = "run.json", "evaluation.json"
 SIGNS_OF_A_RUN = RUN_FILE, "monitor.csv", "metrics.csv", CHECKPOINTS, "best", MANIFEST
 NEEDED_KEYS = (
     *("id", "first_step", "steps", "train", "algo", "custom_class", "custom_networks"),
@@ -52,9 +52,22 @@ def read_run(folder: Path) -> dict[str, Any]:
 def require_unused(folder: Path) -> None:
     require(not folder.is_file(), f"{folder} is a file: a run needs a folder")
     require(
-        not any((folder / name).exists() for name in SIGNS_OF_A_RUN) and not any(folder.glob("seed*/run.json")),
-        f"{folder} already holds a run: resume it, or choose another folder",
+        not any((folder / name).exists() for name in SIGNS_OF_A_RUN) and not seed_folders(folder),
+        f"{folder} already holds a run: resume it (rl train takes --resume), or choose another folder",
     )
+
+
+def seed_folders(folder: Path) -> list[Path]:
+    return sorted(path.parent for path in folder.glob(f"seed*/{RUN_FILE}"))
+
+
+def copy_plan(source: Path, folder: Path, **changes: Any) -> None:
+    """Lay out a run like the one in `source`, for `rl resume` to begin."""
+    with locked(folder):
+        require_unused(folder)
+        write_json(
+            folder / RUN_FILE, read_run(source) | {"version": FORMAT_VERSION, "id": secrets.token_hex(8)} | changes
+        )
 
 
 @contextlib.contextmanager

@@ -10,6 +10,8 @@ from collections.abc import Iterator
 from typing import Any, Self
 
 GRACE_SECONDS = 5.0
+STOPPED = 75
+"""The exit status of a run that has work left: EX_TEMPFAIL, which asks to be tried again."""
 
 
 class Terminated(SystemExit):

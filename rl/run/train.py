@@ -4,7 +4,7 @@ import contextlib
 import signal
 import sys
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +15,7 @@ from rl.agent.state.saving import as_constructed
 from rl.common.settings import Count, LinearSchedule, checked
 from rl.common.validation import require
 from rl.envs.ensure import EnvLike
+from rl.eval.measures import BUILT_IN_METRICS
 from rl.files.text import PathLike
 from rl.nn.actions import has_bounds
 from rl.run.background import require_background_works
@@ -22,7 +23,7 @@ from rl.run.evaluator import Evaluator
 from rl.run.logging.progress import warn_of_unusable_gpu
 from rl.run.loop import Loop, exited, waits_for_episodes
 from rl.run.loop_position import has_work_left
-from rl.run.run_folder import RUN_FILE, discarded_if_it_fails_at_once, locked, own_run
+from rl.run.run_folder import RUN_FILE, discarded_if_it_fails_at_once, join_run, locked, own_run
 from rl.run.signals import StopSignals, Terminated
 from rl.run.train_config import TrainConfig, is_evaluated_on_itself, options_for
 
@@ -39,7 +40,7 @@ def train(
     """Collect and update until `agent.steps >= steps`, and return the last row of metrics.
 
     `out` is the run's folder; without one, nothing is written. An agent loaded from a run goes on in it, with
-    that run's `keep_checkpoints` unless it is given again. `rl train --help` lists the `options` last.
+    that run's `metric`, and its `keep_checkpoints` unless that is given. `rl train --help` lists the `options` last.
     Evaluation is on `eval_env`, or on new copies of the agent's environment if that came from an id or a factory
     and is not live. A simulator is evaluated on itself. Otherwise there is none.
     `on_metrics` is called with each row of metrics. If it raises, the run is saved and the exception passed on.
@@ -58,14 +59,16 @@ def run_training(
     on_metrics: Callable[[dict[str, float]], object] | None = None,
     remark: str = "",
     make_evaluator: Callable[[TrainConfig], Evaluator | None] | None = None,
+    notes: Mapping[str, Any] | None = None,
 ) -> dict[str, float]:
-    """`remark` is shown with the progress, once nothing has been refused."""
+    """`remark` is shown with the progress, once nothing has been refused. `notes` go into run.json."""
     require(isinstance(agent, Agent), f"train takes an agent, such as PPO(env), not {type(agent).__name__}")
     folder, steps = None if out is None else Path(out), checked("steps", steps, Count)
     earlier = own_run(folder, agent).get("train", {}) if folder else {}
-    if "keep_checkpoints" in earlier:  # the default would delete what the run was told to keep
-        options.setdefault("keep_checkpoints", earlier["keep_checkpoints"])
-    config = options_for(agent, options, eval_env is not None)
+    # The defaults would delete what the run was told to keep.
+    kept = {name: earlier[name] for name in ("keep_checkpoints", "metric", "minimize") if name in earlier}
+    config = options_for(agent, kept | options, eval_env is not None)
+    _require_metric_fits(agent, config, TrainConfig.from_dict(kept), folder if earlier else None)
     require(on_metrics is None or callable(on_metrics), f"on_metrics must be a function of a row, not {on_metrics!r}")
     require(folder or not (config.tensorboard or config.video), "tensorboard and video need a folder: pass out")
     require_can_train(agent, config)
@@ -82,14 +85,13 @@ def run_training(
             if make_evaluator:
                 made = make_evaluator(config)
             else:  # after `set_env` to an object, evaluation goes on, on that object
-                made = _make_evaluator(agent, eval_env, folder, config, began_with_copies and agent.env.source is None)
+                made = evaluator_for(agent, eval_env, folder, config, began_with_copies and agent.env.source is None)
             return made and stack.enter_context(contextlib.closing(made))
 
+        unseen_keys = config.required_keys if agent.steps == 0 else []
         if (evaluator := evaluator_now()) and agent.steps == 0 and not agent.data.collector.is_live:
-            try:
-                evaluator.require_episodes_end()
-            except SystemExit as stop:
-                raise exited(stop) from stop
+            try_before_training(evaluator, config)
+            unseen_keys = []
         if folder and agent.peers.rank == 0:
             stack.enter_context(locked(folder))
             if not (folder / RUN_FILE).exists():
@@ -102,12 +104,34 @@ def run_training(
             if remark and config.progress:
                 print(remark, file=sys.stderr)
         loop = Loop(agent, steps, folder, config, evaluator, evaluator_now, on_metrics, signals, stack)
+        loop.logger.unseen_keys = unseen_keys
+        if folder and notes and agent.peers.rank == 0:
+            join_run(folder, agent, **notes)
         stopped = loop.run()
     if loop.failure is not None:
         raise loop.failure
     if stopped:
         raise KeyboardInterrupt if signals.received == signal.SIGINT else Terminated(0)
     return loop.logger.latest
+
+
+def try_before_training(evaluator: Evaluator, config: TrainConfig) -> None:
+    try:
+        result = evaluator.try_at_random(config.required_keys)
+    except SystemExit as stop:
+        raise exited(stop) from stop
+    is_known = config.metric in (*BUILT_IN_METRICS, *result.get("mean_info", ()), *evaluator.declared_keys)
+    require(is_known or not result, f"the metric {config.metric!r} is not one finite number: choose another info key")
+
+
+def _require_metric_fits(agent: AnyAgent, config: TrainConfig, earlier: TrainConfig, folder: Path | None) -> None:
+    require(config.metric != "team_return" or agent.env.properties.agents, "team_return is for several agents' games")
+    require(
+        not (folder and (folder / "best").exists())
+        or (config.metric, config.minimize) == (earlier.metric, earlier.minimize),
+        f"{folder}/best has the {'lowest' if earlier.minimize else 'highest'} {earlier.metric}: to choose by another "
+        "metric, move it away first",
+    )
 
 
 def require_can_train(agent: AnyAgent, config: TrainConfig) -> None:
@@ -167,8 +191,8 @@ def _deterministic_convolutions() -> Iterator[None]:
         cudnn.deterministic = before
 
 
-def _make_evaluator(
-    agent: AnyAgent, env: EnvLike, out: Path | None, config: TrainConfig, must_borrow: bool
+def evaluator_for(
+    agent: AnyAgent, env: EnvLike, out: Path | None, config: TrainConfig, must_borrow: bool = False
 ) -> Evaluator | None:
     require(config.eval_period or env is None, "eval_env needs an eval_period")
     is_live = agent.data.collector.is_live
@@ -191,4 +215,5 @@ def _make_evaluator(
         deterministic=config.eval_deterministic,
         video_folder=out.absolute() / "videos" if out and config.video else None,
         hands_back=borrows,
+        info_keys=config.logged_keys,
     )

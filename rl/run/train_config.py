@@ -11,6 +11,7 @@ from rl.common.settings import Count, Positive, Settings
 from rl.common.validation import import_extra, require
 from rl.envs.vector.base import VecEnv
 from rl.envs.vector.batched import BatchedVecEnv
+from rl.eval.measures import BUILT_IN_METRICS
 
 EVAL_PERIOD, EPISODES_BETWEEN_EVALUATIONS, SIMULATOR_EPISODES = 25_000, 5, 100
 
@@ -22,7 +23,11 @@ class TrainConfig(Settings):
     log_period: Count = 1000
     """Steps between rows of metrics.csv. With over 32 lanes, this default and eval_period's grow with them."""
     info_keys: tuple[str, ...] = ()
-    """Keys of an episode's last info to log, beside those that the environment declares."""
+    """Keys of an episode's last info to log and evaluate, or sum:KEY for a key's sum over the episode."""
+    metric: str = "return"
+    """What chooses best/, and is compared and tuned: return, length, success_rate, an info key or sum:KEY."""
+    minimize: bool = False
+    """A lower metric is better."""
     tensorboard: bool = False
     """Write the metrics for TensorBoard too."""
     eval_period: Count | None = EVAL_PERIOD
@@ -54,9 +59,20 @@ class TrainConfig(Settings):
         super().__post_init__()
         require_sizes(vars(self))
         require(self.eval_period or not self.asks_for_evaluation, "video and target_reward need an eval_period")
-        require(not {"r", "l", "t"} & {*self.info_keys}, "an info key r, l or t is also a column of the log: rename it")
+        require(
+            not {"r", "l", "t"} & {*self.logged_keys}, "an info key r, l or t is also a column of the log: rename it"
+        )
+        require(all(key.removeprefix("sum:") for key in self.logged_keys), "an info key or a metric can't be empty")
         if self.tensorboard:
             import_extra("tensorboard", "tensorboard")
+
+    @property
+    def logged_keys(self) -> list[str]:
+        return list(dict.fromkeys([*self.info_keys, *[self.metric] * (self.metric not in BUILT_IN_METRICS)]))
+
+    @property
+    def required_keys(self) -> list[str]:
+        return self.logged_keys + ["is_success"] * (self.metric == "success_rate")
 
     @property
     def asks_for_evaluation(self) -> bool:

@@ -1,7 +1,6 @@
 import json
 import math
 from pathlib import Path
-from types import SimpleNamespace
 
 import imageio.v3 as imageio
 import numpy as np
@@ -11,6 +10,7 @@ import torch
 import rl
 from rl.cli.inspection import summary
 from rl.envs import EnvRecipe
+from rl.eval.measures import info_results
 from tests.run.support import WALK, Walk, tiny, train
 
 
@@ -78,6 +78,6 @@ def test_check_takes_the_preprocessing_flags_that_it_recommends(command, mistake
 
 def test_the_summary_averages_numpy_values_too():
     infos = [[{"kills": np.int64(1), "won": np.True_, "map": "a"}], [{"kills": np.float32(2), "won": False}]]
-    result = {"episode_rewards": [0, 0], "mean_reward": 0, "mean_length": 1, "info": infos}
-    env = SimpleNamespace(metadata={"info_keys": ["kills", "won", "map"]})
-    assert summary(result, env).endswith("kills 1.5, won 0.5")
+    result = {"episode_rewards": [0.0012, 0.0014], "mean_reward": 0.0013, "mean_length": 1}
+    line = summary(result | info_results([last for (last,) in infos], ["kills", "won", "map"]))
+    assert line.startswith("mean return 0.0013 +/- 0.0001 ") and line.endswith("kills 1.5, won 0.5")

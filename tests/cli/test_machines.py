@@ -132,7 +132,7 @@ def test_threads_keep_to_the_variable_and_the_quota(monkeypatch, variable, files
 )
 def test_a_long_run_is_compiled_unless_told_otherwise(command, monkeypatch, flags, program, expected, words):
     monkeypatch.setenv("CXX", program)
-    monkeypatch.setattr("rl.cli.running.resume_side_by_side", lambda *_: 0)
+    monkeypatch.setattr("rl.cli.seeds.run_seeds", lambda *_: 0)
     said = command("train", "ppo", "CartPole-v1", *flags, "--seeds", 0, "--out", "run").err
     assert is_compiled("run/seed0") == expected and words in said and ("compil" in said) == bool(words)
     command("resume", "run", "--no-compile")

@@ -49,7 +49,7 @@ def test_what_a_resume_was_told_outlives_a_kill_before_the_next_checkpoint(comma
 
 
 def test_seeds_that_wait_for_a_core_are_told_too_and_a_mistake_is_not_stored(command, mistake, monkeypatch):
-    monkeypatch.setattr("rl.cli.running.resume_side_by_side", lambda *_: 0)
+    monkeypatch.setattr("rl.cli.seeds.run_seeds", lambda *_: 0)
     command("train", "ppo", "CartPole-v1", *TINY_PPO, "--steps", 16, "--seeds", 0, 1, "--out", "run")
     command("resume", "run", "--lr", 5e-6, "--steps", 32)
     mistake("resume", "run/seed1", "--device", "tpu", "--lr", 1)

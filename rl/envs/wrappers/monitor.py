@@ -15,7 +15,7 @@ from rl.common.validation import require
 from rl.envs.episode_files import COLUMNS, ONE_CLOCK, find_columns, has_restarts, header_of
 from rl.envs.episode_files import Episodes as Episodes
 from rl.envs.episode_files import read_episodes as read_episodes
-from rl.files.csv_log import CsvLog
+from rl.files.csv_log import CsvLog, Mark, begins_as_marked
 from rl.files.tables import Table
 from rl.files.text import PathLike
 
@@ -25,7 +25,8 @@ _OPEN_MONITORS: "weakref.WeakValueDictionary[Path, Monitor]" = weakref.WeakValue
 class EpisodeLog:
     """One row for each episode: its return `r`, its length `l`, the running time `t` and chosen info keys.
 
-    An existing log is continued. `keep` and `until` cut it back to where `rows` and `latest` had those values.
+    An existing log is continued. `keep`, `until` and `mark` cut it back to where `rows`, `latest` and `mark` had those
+    values.
     """
 
     def __init__(
@@ -36,6 +37,7 @@ class EpisodeLog:
         info_keys: Iterable[str] = (),
         keep: int | None = None,
         until: Sequence[float] = (),
+        mark: Mark | None = None,
     ) -> None:
         self._info_keys = (info_keys,) if isinstance(info_keys, str) else tuple(info_keys)
         for key in self._info_keys:
@@ -43,7 +45,9 @@ class EpisodeLog:
         self.path = _log_file(path)
         header: dict[str, object] = {"t_start": time.time(), "env_id": env_id, ONE_CLOCK: True}
         restarts = False
-        if self.path.exists() and (table := Table(self.path, expect="r")).rows:
+        if mark and begins_as_marked(self.path, mark):
+            header = json.loads(mark["comment"] or "{}")
+        elif self.path.exists() and (table := Table(self.path, expect="r")).rows:
             names = [table.columns[index] for index in find_columns(table)]
             require(
                 tuple(names) == COLUMNS,
@@ -55,7 +59,14 @@ class EpisodeLog:
         comment = re.sub(r";|,(?! )", lambda match: f"\\u{ord(match[0]):04x}", json.dumps(header, ensure_ascii=False))
         columns = *COLUMNS, *self._info_keys
         self._log = CsvLog(
-            self.path, columns=columns, comment=comment, order=["t"], may_fall=restarts, keep=keep, until=until
+            self.path,
+            columns=columns,
+            comment=comment,
+            order=["t"],
+            may_fall=restarts,
+            keep=keep,
+            until=until,
+            mark=mark,
         )
         self._started = time.monotonic() - self.latest[0]
 
@@ -63,6 +74,11 @@ class EpisodeLog:
     def rows(self) -> int:
         """How many episodes the log holds."""
         return self._log.rows
+
+    @property
+    def mark(self) -> Mark | None:
+        """Lets a later log go on from the rows that have been flushed, without parsing them."""
+        return self._log.mark
 
     @property
     def latest(self) -> list[float]:

@@ -10,13 +10,16 @@ from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 from gymnasium import spaces
 
 from rl.common.settings import Count, checked
 from rl.common.validation import import_extra
 from rl.data.collect.episodes import Episode
+from rl.data.collect.measures import as_number, measure_of
 from rl.envs.recipe import EnvRecipe
 from rl.envs.wrappers.monitor import EpisodeLog
+from rl.eval.measures import MissingKey, info_keys_of, missing_keys
 from rl.files.csv_log import CsvLog
 from rl.files.text import PathLike
 from rl.run.algorithms import AnyAgent
@@ -45,8 +48,10 @@ class Logger:
         tensorboard: bool = False,
     ) -> None:
         self._agent, self._period = agent, checked("period", period, Count)
-        info_keys = [info_keys] if isinstance(info_keys, str) else info_keys
-        self._info_keys = list(dict.fromkeys([*agent.env.metadata.get("info_keys", ()), *info_keys]))
+        self._info_keys = info_keys_of(agent.env, info_keys)
+        self.unseen_keys: list[str] = []
+        """Info keys for `missing_key` to watch for."""
+        self._infos_without: list[dict[str, Any]] = []
         self._recent: deque[dict[str, float]] = deque(maxlen=RECENT_EPISODES)
         self._set_env_count = agent.set_env_count
         self._sums: defaultdict[str, float] = defaultdict(float)
@@ -60,6 +65,7 @@ class Logger:
         self._board: Any = None
         self.latest: dict[str, float] = {}
         """The last row."""
+        self.follow_env()
         if out is not None and agent.peers.rank == 0:
             self._open(Path(out).absolute(), tensorboard)
 
@@ -76,14 +82,29 @@ class Logger:
         if self._set_env_count != self._agent.set_env_count:
             self._set_env_count = self._agent.set_env_count
             self._recent.clear()
+            self.follow_env()
         for episode in self._agent.episodes:
-            self._recent.append(self._figures_of(episode))
+            found = {key: value for key in self._info_keys if (value := measure_of(episode.info, key)) is not None}
+            self._recent.append(self._figures_of(episode, found))
             if self._episodes:
-                self._episodes.write(episode.reward, episode.length, episode.info)
+                self._episodes.write(episode.reward, episode.length, {**episode.info, **found})
+            if self.unseen_keys:
+                self.unseen_keys = missing_keys(self._agent.env, self.unseen_keys, [episode.info])
+                self._infos_without.append(episode.info)
         for name, value in metrics.items():
             self._sums[name] += float(value)
             self._counts[name] += 1
         seconds["logging"] += time.perf_counter() - started
+
+    def follow_env(self) -> None:
+        """Have the agent's collector add up the keys that are sums."""
+        collector = self._agent.data.collector
+        collector.sums.track(self._info_keys, np.logical_and(collector.running, collector.lengths))
+
+    def missing_key(self, is_last: bool = False) -> MissingKey | None:
+        """The error for one of the `unseen_keys`, once enough episodes have ended without it."""
+        is_known = self.unseen_keys and len(self._infos_without) >= (1 if is_last else RECENT_EPISODES)
+        return MissingKey.of(self.unseen_keys[0], self._infos_without) if is_known else None
 
     def write(self, **extra: float) -> None:
         """Write a row: the means of the metrics since the last one, the recent episodes, and the time's shares."""
@@ -119,6 +140,7 @@ class Logger:
             self._bookmark.update(episode_rows=self._episodes.rows, metric_rows=self._metrics.rows)
             # People sort and delete rows, so a count alone would cut the logs at the wrong place.
             self._bookmark.update(latest_episode=self._episodes.latest, latest_metrics=self._metrics.latest)
+            self._bookmark.update(episode_mark=self._episodes.mark, metric_mark=self._metrics.mark)
 
     def close(self) -> None:
         """Flush, and close the files."""
@@ -151,10 +173,16 @@ class Logger:
             info_keys=self._info_keys,
             keep=bookmark["episode_rows"],
             until=bookmark.get("latest_episode", ()),
+            mark=bookmark.get("episode_mark"),
         )
         until = bookmark.get("latest_metrics", [self._written_steps])  # formats 1 and 2 have only the counts
         self._metrics = CsvLog(
-            folder / "metrics.csv", columns=ORDER, order=ORDER, keep=bookmark["metric_rows"], until=until
+            folder / "metrics.csv",
+            columns=ORDER,
+            order=ORDER,
+            keep=bookmark["metric_rows"],
+            until=until,
+            mark=bookmark.get("metric_mark"),
         )
         OPEN_LOGGERS.setdefault(agent, weakref.WeakSet()).add(self)
 
@@ -190,11 +218,11 @@ class Logger:
     def _action_counts(self) -> dict[int, int]:
         return self._agent.data.collector.action_counts
 
-    def _figures_of(self, episode: Episode) -> dict[str, float]:
+    def _figures_of(self, episode: Episode, measures: Mapping[str, Any]) -> dict[str, float]:
         values = {"episode_reward": episode.reward, "episode_length": episode.length}
-        values |= {f"info_{key}": episode.info.get(key, math.nan) for key in self._info_keys}
+        values |= {f"info_{key}": value for key, value in measures.items()}
         values["success_rate"] = episode.info.get("is_success", math.nan)
-        return {name: number for name, value in values.items() if math.isfinite(number := _as_number(value))}
+        return {name: number for name, value in values.items() if math.isfinite(number := as_number(value))}
 
     def _episode_means(self) -> dict[str, float]:
         names = "episode_reward", "episode_length", *(f"info_{key}" for key in self._info_keys)
@@ -230,10 +258,3 @@ def time_shares(agent: AnyAgent) -> dict[str, float]:
     seconds = agent.data.collector.stopwatch.seconds
     total = sum(seconds.values()) or 1.0
     return {phase: spent / total for phase, spent in seconds.items()}
-
-
-def _as_number(value: Any) -> float:
-    try:
-        return math.nan if isinstance(value, str) else float(value)
-    except (TypeError, ValueError):
-        return math.nan

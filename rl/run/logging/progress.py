@@ -13,6 +13,7 @@ import torch
 from tqdm import TqdmWarning
 
 from rl.agent.compiled import compiler_of
+from rl.eval.measures import training_column
 from rl.run.algorithms import AnyAgent
 from rl.run.logging.logs import time_shares
 from rl.run.signals import StopSignals
@@ -25,8 +26,8 @@ NVIDIA_SIGNS = "/proc/driver/nvidia/version", "/dev/nvidia0", r"C:\Windows\Syste
 class ProgressBar:
     """Says which device is used, shows a bar up to `steps` with the finish time, and sums up when closed."""
 
-    def __init__(self, agent: AnyAgent, steps: int) -> None:
-        self._agent, self._steps = agent, steps
+    def __init__(self, agent: AnyAgent, steps: int, metric: str = "return") -> None:
+        self._agent, self._steps, self._labels = agent, steps, {training_column(metric): metric} | SHOWN
         self._first_steps, self._started = agent.steps, time.monotonic()
         self._shown: Mapping[str, float] | None = None
         threads = torch.get_num_threads()
@@ -54,7 +55,7 @@ class ProgressBar:
             finish = time.strftime(
                 "%H:%M" if seconds_left < 43_200 else "%b %d %H:%M", time.localtime(time.time() + seconds_left)
             )
-            parts = [f"{label} {figures[name]:.4g}" for name, label in SHOWN.items() if name in figures]
+            parts = [f"{label} {figures[name]:.4g}" for name, label in self._labels.items() if name in figures]
             self._bar.set_postfix_str(", ".join([*parts, f"ends {finish}"]), refresh=False)
         self._move(steps)
 

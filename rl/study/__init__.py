@@ -1,0 +1,1 @@
+"""Several runs: seeds side by side, comparing and tuning."""
