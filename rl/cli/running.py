@@ -1,8 +1,7 @@
 """What `rl train` and `rl resume` share, once they know what to run."""
 
-import contextlib
 import sys
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any, TextIO
 
@@ -16,7 +15,6 @@ from rl.common.spaces import Space
 from rl.errors import EnvError
 from rl.eval.evaluate import evaluate_unless_endless, write_result
 from rl.files.atomic import atomic_file
-from rl.run import launch
 from rl.run.checkpoint.description import describe
 from rl.run.devices import choose_device
 from rl.run.evaluator import EVALUATION_SEED
@@ -85,18 +83,3 @@ def run_agent(
             f"{out} is saved, but its policy's episodes don't end, so it has no score: train with --time-limit"
         )
     return 0
-
-
-def resume_side_by_side(folders: Sequence[Path], flags: Sequence[str], results: TextIO) -> int:
-    worst = 0
-    commands = {str(folder): ["resume", _as_argument(folder), *flags] for folder in folders}
-    with contextlib.closing(launch.side_by_side(commands)) as endings:
-        for name, status, output in endings:
-            print(output, end="", file=results, flush=True)
-            if status:
-                print(f"rl: error: {name} ended with status {status}", file=sys.stderr)
-                worst = max(worst, status, 1)
-    return worst
-
-
-_as_argument = path_argument

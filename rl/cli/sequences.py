@@ -13,21 +13,22 @@ import torch
 
 from rl.agent.agent import AnyAgent
 from rl.agent.warm_start import LEAST_UPDATES, describe_warm_start
-from rl.cli import arguments, resuming, running, tasks, training
-from rl.cli.quoting import command_line
+from rl.cli import arguments, resuming, seeds, tasks, training
+from rl.cli.quoting import command_line, path_argument
 from rl.common.limits import require_sizes
 from rl.common.validation import require
 from rl.continual import Method, PackNet
 from rl.envs.recipe import EnvRecipe
+from rl.eval.statistics import as_text
 from rl.files.atomic import write_json
 from rl.run.checkpoint.description import describe, stored_algorithm
 from rl.run.checkpoint.env_arguments import is_unsaved
 from rl.run.checkpoint.methods import METHODS, find_method
-from rl.run.run_folder import RUN_FILE, discarded_if_it_fails_at_once, join_run, locked, read_run
+from rl.run.run_folder import RUN_FILE, discarded_if_it_fails_at_once, join_run, locked, read_run, seed_folders
 from rl.run.sequence.plan import Plan, Task, plan_of, require_tasks_fit, stored_recipe
 from rl.run.sequence.results import RESULTS_FILE, identity_of, with_baselines
 from rl.run.sequence.training import train_sequence
-from rl.run.signals import Terminated
+from rl.run.signals import STOPPED, Terminated
 from rl.run.train_config import TrainConfig
 
 EVALUATIONS_PER_TASK, FINAL_EPISODES = 10, 30
@@ -111,7 +112,7 @@ def sequence(args: argparse.Namespace) -> int:
         folders = training.lay_out_seeds(args, run, sequence=plan)
     if run.remark and run.options.progress:
         print(run.remark, file=sys.stderr)
-    return running.resume_side_by_side(folders, _flags_to_resume(agent, plan), args.results)
+    return seeds.run_seeds(folders, _flags_to_resume(agent, plan), args)
 
 
 def _options(run: training.NewRun, is_coom: bool) -> TrainConfig:
@@ -142,8 +143,8 @@ def _require_warm_start_ends(agent: Method, steps: int, count: int) -> None:
 
 
 def resume(args: argparse.Namespace) -> int:
-    seeds = sorted(path.parent for path in args.dir.glob(f"seed*/{RUN_FILE}"))
-    folder = seeds[0] if seeds else args.dir
+    folders = seed_folders(args.dir)
+    folder = folders[0] if folders else args.dir
     if "sequence" not in (run := read_run(folder)):
         require(
             not (args.tasks or args.method or args.baselines),
@@ -156,8 +157,8 @@ def resume(args: argparse.Namespace) -> int:
     lacking = arguments.flags_for_own_code(run | {"env": None, "method": None}, args.algo, "given", to_train=True)
     lacking += _method_flags(run) * (not args.method) + tasks.flags_for_own_tasks(plan, args.tasks, args.env_arg)
     arguments._require_named(args, lacking)
-    if seeds:
-        return running.resume_side_by_side(seeds, _flags_given(args), args.results)
+    if folders:
+        return seeds.run_seeds(folders, _flags_given(args), args)
 
     recipes = tasks.stored_recipes(plan, args.tasks, args.env_arg)
     if args.method:
@@ -220,9 +221,9 @@ def _run(
     try:
         results = train_sequence(agent, recipes, plan, out, options, remark)
     except (KeyboardInterrupt, Terminated):
-        words = ["rl", "resume", running._as_argument(out), *_flags_to_resume(agent, plan)]
+        words = ["rl", "resume", path_argument(out), *_flags_to_resume(agent, plan)]
         print(f"stopped; go on with: {command_line(words)}", file=sys.stderr)
-        return 0
+        return STOPPED
     print(f"{out}: {agent.steps:,} steps", *_report(results), sep="\n", file=args.results)
     return 0
 
@@ -254,7 +255,7 @@ def _report(results: Mapping[str, Any]) -> list[str]:
         rows = [[f"{measure} after task", *map(str, range(count)), "score"]]
         for index, (label, values) in enumerate(zip(results["tasks"], results["matrix"], strict=True)):
             numbers = [*values, results["final_scores"][index]]
-            rows.append([f"{index} {label}", *("" if value is None else f"{value:z.2f}" for value in numbers)])
+            rows.append([f"{index} {label}", *("" if value is None else as_text(value) for value in numbers)])
         rows = rows if any(row[-1] for row in rows[1:]) else [row[:-1] for row in rows]
         first, *widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
         lines = ["  ".join([row[0].ljust(first), *map(str.rjust, row[1:], widths)]).rstrip() for row in rows]
@@ -264,5 +265,5 @@ def _report(results: Mapping[str, Any]) -> list[str]:
         "forgetting": results["forgetting"],
         "forward transfer" + " (in return)" * (results["transfer_measure"] == "reward"): results["forward_transfer"],
     }
-    summary = ", ".join(f"{name} {value:z.2f}" for name, value in figures.items() if value is not None)
+    summary = ", ".join(f"{name} {as_text(value)}" for name, value in figures.items() if value is not None)
     return [*lines, summary or "no results, because not every task was evaluated"]

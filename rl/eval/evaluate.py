@@ -161,9 +161,6 @@ def try_at_random(env: VecEnv, policy: Policy, seed: int, keys: Sequence[str] = 
         ) from None
 
 
-require_episodes_end = try_at_random
-
-
 def play(
     collector: Collector,
     count: int,

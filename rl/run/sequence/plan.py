@@ -13,7 +13,7 @@ from rl.common.validation import require
 from rl.envs.ensure import ensure_vec_env
 from rl.envs.recipe import EnvRecipe
 from rl.errors import UsageError
-from rl.eval.evaluate import require_episodes_end
+from rl.eval.evaluate import try_at_random
 from rl.run.checkpoint.env_arguments import to_json
 from rl.run.checkpoint.format import CHECKPOINTS, Checkpoint
 from rl.run.run_folder import RUN_FILE, read_run
@@ -67,7 +67,7 @@ def require_tasks_fit(agent: AnyAgent, recipes: Sequence[EnvRecipe], to_try: Con
             with naming_task(index, recipe.id), contextlib.closing(ensure_vec_env(recipe)) as env:
                 require_same_spaces((agent.policy.observation_space, agent.policy.action_space), env)
                 if index in to_try and not agent.data.collector.is_live:
-                    require_episodes_end(env, agent.policy, seed=0)
+                    try_at_random(env, agent.policy, seed=0)
 
 
 @contextlib.contextmanager
