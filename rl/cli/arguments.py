@@ -2,21 +2,23 @@
 
 import argparse
 import dataclasses
-import json
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NoReturn, get_args, get_type_hints
 
 from rl.agent.agent import AnyAgent
 from rl.cli.quoting import command_line
-from rl.common.settings import Natural, Settings, checked, field_docs, our_name, setting_to_json
+from rl.common.settings import Natural, Settings, checked, field_docs, our_name
 from rl.common.validation import require, suggest
 from rl.envs.ensure import EnvLike
 from rl.envs.recipe import EnvRecipe, import_user_module
 from rl.errors import UsageError
-from rl.files.text import parse_json
 from rl.run.checkpoint.agents import Prepare
 from rl.run.checkpoint.description import ClassNeeded, EnvNeeded, stored_algorithm, stored_env
-from rl.run.checkpoint.env_arguments import from_json, is_unsaved
+from rl.run.checkpoint.env_arguments import from_json
+from rl.run.flags import env_arg_flags as env_arg_flags
+from rl.run.flags import flag as flag
+from rl.run.flags import read_value, setting_text
+from rl.run.flags import setting_flags as setting_flags
 from rl.run.train_config import TrainConfig
 
 WRAPPER_SETTINGS = {field.name: field for field in dataclasses.fields(EnvRecipe) if field.name not in ("id", "args")}
@@ -76,17 +78,8 @@ def env_args(args: argparse.Namespace) -> dict[str, Any]:
     for pair in args.env_arg:
         name, equals, text = pair.partition("=")
         require(name and equals, f"--env-arg takes NAME=VALUE, not {pair!r}")
-        values[name] = from_json(_read_value(text))
+        values[name] = from_json(read_value(text))
     return values
-
-
-def env_arg_flags(values: Mapping[str, Any]) -> list[str]:
-    """The flags from which `env_args` reads `values`, which are in their stored form."""
-    flags = []
-    for name, value in values.items():
-        is_plain = isinstance(value, str) and value.isprintable() and _read_value(value) == value
-        flags += ["--env-arg", f"{name}={'VALUE' if is_unsaved(value) else value if is_plain else json.dumps(value)}"]
-    return flags
 
 
 def recipe_of(args: argparse.Namespace, values: Mapping[str, Any]) -> EnvRecipe:
@@ -154,21 +147,6 @@ def setting_groups(*agent_configs: type[Settings]) -> list[dict[str, Any]]:
     return [agent, setting_kinds(EnvRecipe, leave_out=("id", "args")), setting_kinds(TrainConfig)]
 
 
-def setting_flags(values: Mapping[str, Any]) -> list[str]:
-    """The flags from which `read_setting_flags` reads `values`."""
-    words = []
-    for name, value in values.items():
-        if isinstance(stored := setting_to_json(value), bool):
-            words.append(flag(name if stored else f"no_{name}"))
-        else:
-            words += [flag(name), *(map(str, stored) if isinstance(stored, list) else [_as_text(stored)])]
-    return words
-
-
-def flag(name: str) -> str:
-    return "--" + name.rstrip("_").replace("_", "-")
-
-
 def setting_name(key: str, known: Iterable[str]) -> str:
     """The field that a flag or a file's key means: dashes are underscores, and `lambda` is `lambda_`."""
     name = key.replace("-", "_")
@@ -203,23 +181,12 @@ def read_setting_flags(words: Sequence[str], groups: Sequence[Mapping[str, Any]]
 
 def settings_help(title: str, settings: Settings, names: Iterable[str] | None = None) -> str:
     docs, values = field_docs(type(settings)), settings.to_dict()
+    empty = command_line([""])
     lines = [
-        f"  {flag(name)} {_as_text(values[name])}\n      {docs.get(name, '')}".rstrip() for name in names or values
+        f"  {flag(name)} {setting_text(values[name]) or empty}\n      {docs.get(name, '')}".rstrip()
+        for name in names or values
     ]
     return "\n".join([f"\n{title}:", *lines])
-
-
-def _read_value(text: str) -> Any:
-    try:
-        return parse_json({"True": "true", "False": "false", "None": "null"}.get(text, text), "--env-arg")
-    except json.JSONDecodeError:
-        return text
-
-
-def _as_text(value: Any) -> str:
-    if isinstance(value, list):
-        return " ".join(map(str, value)) or command_line([""])
-    return value if isinstance(value, str) else str(value).lower()
 
 
 _OWN_FLAGS = (
