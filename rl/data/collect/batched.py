@@ -168,7 +168,8 @@ class BatchCollector(Collector):
             self._returns, self._lengths = to_numpy(saved["returns"]).astype(float), to_numpy(saved["lengths"])
             self.running[:], self._began = saved["running"], self._at_home(self._lengths == 0)
         if "simulator" not in saved or not self.env.restore_state(copy.deepcopy(saved["simulator"])):
-            if saved["held"] and saved["steps"]:
+            # A run's last evaluation takes a simulator over, and one that can't be saved is not handed back.
+            if saved["steps"] and (saved["held"] or (self.env.is_simulator and self.env.save_state() is None)):
                 self._start_afresh("has no state_dict() and load_state_dict()")
             return False
         self.env.claim(self._token)

@@ -13,6 +13,7 @@ from typing import Any
 import numpy as np
 from gymnasium import spaces
 
+from rl.agent.defaults import for_lanes
 from rl.common.settings import Count, checked
 from rl.common.validation import import_extra
 from rl.data.collect.episodes import Episode
@@ -52,7 +53,7 @@ class Logger:
         self.unseen_keys: list[str] = []
         """Info keys for `missing_key` to watch for."""
         self._infos_without: list[dict[str, Any]] = []
-        self._recent: deque[dict[str, float]] = deque(maxlen=RECENT_EPISODES)
+        self._recent: deque[dict[str, float]] = deque(maxlen=for_lanes(RECENT_EPISODES, agent.env.num_envs))
         self._set_env_count = agent.set_env_count
         self._sums: defaultdict[str, float] = defaultdict(float)
         self._counts: Counter[str] = Counter()

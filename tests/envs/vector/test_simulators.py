@@ -230,3 +230,15 @@ def test_an_unknown_object_is_told_what_we_looked_for():
         ensure_vec_env(object())
     with pytest.raises(UsageError, match="VectorGymWrapper"):
         ensure_vec_env(SimpleNamespace(reset=print, step=print, observation_size=4))
+
+
+def test_a_resume_after_the_last_evaluation_says_that_it_is_not_exact(tmp_path):
+    rl.train(PPO(Mjlab(), SMALL_PPO, seed=0), 90, tmp_path / "run", progress=False)
+    with pytest.warns(UserWarning, match="the resume is not exact"):
+        rl.load(tmp_path / "run", Mjlab())
+
+
+def test_a_row_has_the_mean_of_more_episodes_with_more_lanes():
+    agent, rows = PPO(Mjlab(96), PPOConfig(hidden=(4,), rollout_length=3, stagger_episodes=False)), []
+    rl.train(agent, 288, progress=False, eval_period=None, on_metrics=rows.append)
+    assert rows[0]["episode_length"] == pytest.approx((28 * 2 + 32 * 3) / 60)
