@@ -1,9 +1,30 @@
-"""One interface to plain-rl, SB3 and SBX, built from one of our configs, so that all do the same work."""
+"""One interface to plain-rl, SB3, SBX and RLtools, built from one of our configs, so that all do the same work."""
 
+import functools
 import importlib
 
 import gymnasium as gym
 import numpy as np
+
+
+def env_factory(name):
+    from benchmarks.environments import FindTheDot
+
+    return FindTheDot if name == "dot" else functools.partial(gym.make, name)
+
+
+def make_contender(library, algo, env, settings, seed=0, threads=1, device="cpu", native=None):
+    """`library` is "eager", "compiled", "stable_baselines3" or "sbx"."""
+    if library in ("compiled", "eager"):
+        return Ours(algo, env_factory(env), settings | {"compile": library == "compiled"}, seed, threads, device)
+    return Peer(library, algo, env_factory(env), settings, seed, threads, native, device)
+
+
+def wait_for(device):
+    if str(device) != "cpu":
+        import torch
+
+        torch.cuda.synchronize()
 
 
 class Ours:
@@ -23,11 +44,12 @@ class Ours:
         while self.agent.steps < steps:
             self.agent.collect()
             self.agent.update()
+        wait_for(self.agent.device)
 
     @property
     def gradient_steps(self):
         optimizer = vars(self.agent).get("critic_optimizer") or self.agent.optimizer
-        return int(optimizer.state_dict()["step"])
+        return int(next(iter(optimizer.state.values()))["step"])
 
     def weight_shapes(self):
         import torch
@@ -96,6 +118,8 @@ class Peer:
             import jax
 
             jax.block_until_ready(self.model.policy.actor_state.params)
+        else:
+            wait_for(self.model.device)
 
     @property
     def gradient_steps(self):
@@ -120,6 +144,32 @@ class Peer:
     def act(self, obs):
         obs = self.env.normalize_obs(obs) if hasattr(self.env, "normalize_obs") else obs
         return self.model.predict(obs, deterministic=True)[0]
+
+
+class RLtools:
+    """Its C++ SAC, with two hidden layers of 64, which takes one gradient step of each network for each step."""
+
+    steps = gradient_steps = 0  # it shows neither its gradient steps nor its weights
+
+    def __init__(self, env, settings):
+        from rltools import SAC
+
+        self.state = SAC(
+            lambda: gym.wrappers.RescaleAction(gym.make(env), -1, 1),
+            enable_evaluation=False,
+            interface_name="plain_rl_benchmark",
+            STEP_LIMIT=1_000_000,
+            N_WARMUP_STEPS=settings["learning_starts"],
+            **dict.fromkeys(["ACTOR_BATCH_SIZE", "CRITIC_BATCH_SIZE"], settings["batch_size"]),
+        ).State(0)
+
+    def train_until(self, steps):
+        for _ in range(steps - self.steps):
+            self.state.step()
+        self.steps = steps
+
+    def weight_shapes(self):
+        return []
 
 
 def mean_return(contender, make_env, episodes=20):

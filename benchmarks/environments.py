@@ -2,6 +2,8 @@
 
 import gymnasium as gym
 import numpy as np
+import torch
+from gymnasium.vector.utils import batch_space
 
 
 def cartpole_without_velocities() -> gym.Env:
@@ -39,3 +41,33 @@ class FindTheDot(gym.Env):
         frames = np.zeros((4, 84, 84), np.uint8)
         frames[:, top : top + 20, left : left + 20] = 255
         return frames
+
+
+class Drifters(gym.vector.VectorEnv):
+    """A linear system with a legged robot's 48 observations and 12 actions. It takes almost no time."""
+
+    OBSERVATIONS, ACTIONS, TIME_LIMIT = 48, 12, 200
+    metadata = {"autoreset_mode": gym.vector.AutoresetMode.SAME_STEP}
+
+    def __init__(self, lanes, device):
+        self.num_envs, self.device = lanes, torch.device(device)
+        self.single_observation_space = gym.spaces.Box(-np.inf, np.inf, (self.OBSERVATIONS,))
+        self.single_action_space = gym.spaces.Box(-1, 1, (self.ACTIONS,))
+        self.observation_space = batch_space(self.single_observation_space, lanes)
+        self.action_space = batch_space(self.single_action_space, lanes)
+        self.state = torch.zeros(lanes, self.OBSERVATIONS, device=device)
+        self.steps_left = torch.arange(lanes, device=device) % self.TIME_LIMIT + 1
+
+    def reset(self, *, seed=None, options=None):
+        self.state = torch.randn_like(self.state)
+        return self.state, {}
+
+    def step(self, actions):
+        """Each action pushes four of the coordinates, and all should be near 0."""
+        last = torch.lerp(self.state, 5 * actions.repeat(1, 4), 0.02)
+        error = last.abs().mean(1)
+        has_strayed, is_late = error > 2, self.steps_left == 1
+        goes_on = ~(has_strayed | is_late)
+        self.state = torch.where(goes_on[:, None], last, torch.randn_like(last))
+        self.steps_left = torch.where(goes_on, self.steps_left - 1, self.TIME_LIMIT)
+        return self.state, -error, has_strayed, is_late, {"final_obs": last}
