@@ -163,7 +163,6 @@ class _Play:
     def play(self, steps: int, script: list[Any] | None = None) -> None:
         sampler = copy.deepcopy(self.env.action_space)
         sampler.seed(self.seed + 1)  # or it would draw the very numbers that the environment does
-        deadline = time.monotonic() + _PLAY_SECONDS
         info, ended = self._reset(seed=self.seed), False
         for step in range(steps if script is None else min(steps, len(script))):
             if ended:
@@ -172,7 +171,9 @@ class _Play:
             self.actions.append(copy.deepcopy(action))
             info, ended = self._step(action)
             self.episodes += ended
-            if time.monotonic() > deadline:
+            if step == 0:  # which may have compiled the simulator
+                deadline = time.monotonic() + _PLAY_SECONDS
+            elif time.monotonic() > deadline:
                 break
 
     def repeat(self) -> list[bytes]:

@@ -3,6 +3,7 @@
 import csv
 import json
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -66,6 +67,13 @@ def test_check_finds_a_nan_in_any_lane():
 
     assert "error" not in {each.level for each in check_env(stand_ins.Mjlab(), steps=20)}
     assert "a reward is NaN" in check_env(Unstable(), steps=20)[0].message
+
+
+def test_check_does_not_count_the_time_that_a_first_step_takes_to_compile(monkeypatch):
+    env = stand_ins.Brax()
+    clock = SimpleNamespace(monotonic=lambda: 60.0 * bool(env.lanes.actions), perf_counter=lambda: 0.0)
+    monkeypatch.setattr("rl.envs.check.playing.time", clock)
+    assert not [each for each in check_env(env, steps=20) if "steps were checked" in each.message]
 
 
 def test_vmas_resumes_exactly(command):
