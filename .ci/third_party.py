@@ -2,8 +2,9 @@
 
     python .ci/third_party.py [PACKAGE ...]
 
-They go into .venv-third-party, which borrows torch and the rest from the Python that runs this, and changes nothing
-there. The status is 1 if any case ends otherwise than docs/environments.md says. Linux only.
+They go into virtual environments in .venv-third-party, which borrow torch and the rest from the Python that runs this,
+and change nothing there. A simulator is also checked and exported. The status is 1 if any case ends otherwise than
+docs/environments.md and docs/simulators.md say. Linux only. VMAS needs xvfb-run.
 """
 
 import importlib.metadata
@@ -19,7 +20,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 ROOT = Path(__file__).resolve().parent.parent
-VENV = ROOT / ".venv-third-party"
+VENVS = ROOT / ".venv-third-party"
 OWN = "third_party_envs"
 BRIEFLY = {
     "ppo": "--rollout-length 12 --batch-size 64 --epochs 1",
@@ -63,6 +64,7 @@ CASES = [
     Case("gymnasium", f"ppo {OWN}:gymnasium_vector --env-arg mode=sync"),
     Case("gymnasium", f"dqn {OWN}:gymnasium_vector --env-arg mode=async", INEXACT),
     Case("gymnasium", f"ppo {OWN}:gymnasium_vector --env-arg mode=vector_entry_point", INEXACT),
+    Case("flax", f"ppo {OWN}:gymnasium_jax", f"{INEXACT}, {NO_VIDEO}"),
     Case("flappy-bird-gymnasium", f"ppo FlappyBird-v0 {SHORT}"),
     Case("minatar", f"dqn MinAtar/Breakout-v1 {SHORT}", INEXACT),
     Case("gymnasium-robotics", "sac PointMaze_UMaze --hindsight future --time-limit 3"),
@@ -74,30 +76,50 @@ CASES = [
     Case("mo-gymnasium", f"ppo {OWN}:weighted_treasure {SHORT}"),
     Case("gym-anytrading", f"ppo gym_anytrading:stocks-v0 {SHORT}", NO_VIDEO),
     Case("stable-baselines3", f"ppo {OWN}:sb3_vector", INEXACT),
+    Case("vmas", f"ppo {OWN}:vmas_navigation"),
+    Case("vmas", f"sac {OWN}:vmas_navigation --env-arg wrapper=gymnasium_vec"),
+    Case("mjlab", f"sac {OWN}:mjlab_cartpole", INEXACT),
+    Case("mjlab", f"ppo {OWN}:mjlab_for_rsl_rl --stagger-episodes", INEXACT),
+    Case("mani-skill", f"ppo {OWN}:maniskill_cube --stagger-episodes", f"{INEXACT}, {NO_VIDEO}"),
+    Case("mani-skill", f"sac {OWN}:maniskill_vector", f"{INEXACT}, {NO_VIDEO}"),
+    Case("brax", f"ppo {OWN}:brax_pendulum --stagger-episodes", INEXACT),
+    Case("playground", f"sac {OWN}:playground_cartpole", INEXACT),
+    Case("pufferlib-core", f"ppo {OWN}:pufferlib_vector", INEXACT),
+    Case("pufferlib-core", f"dqn {OWN}:pufferlib_vector --env-arg backend=Multiprocessing", f"{INEXACT}, {NO_VIDEO}"),
+    Case("envpool", f"ppo {OWN}:envpool_vector", INEXACT),
+    Case("envpool", f"dqn {OWN}:envpool_vector --env-arg batch_size=1", "leave out its batch_size"),
 ]
+# The virtual environment of each. They ask for different versions of MuJoCo, and ManiSkill for another OpenCV.
+SIMULATORS = {"vmas": "vmas", "mjlab": "mjlab", "mani-skill": "maniskill", "brax": "jax", "playground": "jax"}
+SIMULATORS |= {"flax": "jax", "pufferlib-core": "pools", "envpool": "pools"}
 ALSO_NEEDED = {
     "pettingzoo": ["pymunk", "box2d", "scipy"],
     "supersuit": ["mpe2", "stable-baselines3"],
     "shimmy": ["dm-control"],
+    "vmas": ["shimmy"],
+    "brax": ["gym"],
+    "flax": ["gymnasium[jax]"],
+    "playground": ["rsl-rl-lib"],
 }
-WITHOUT_DEPENDENCIES = {"flappy-bird-gymnasium"}  # it asks for pygame, which would hide the pygame-ce that we have
+# The first asks for pygame, which would hide the pygame-ce that we have, and the second for another torch.
+WITHOUT_DEPENDENCIES = {"flappy-bird-gymnasium", "pufferlib-core"}
 
 
-def install(packages: set[str]) -> Path:
+def install(packages: set[str], folder: Path) -> Path:
     """Returns the Python that has them."""
-    venv.create(VENV, symlinks=True)
-    own_packages = Path(sysconfig.get_path("purelib", vars={"base": str(VENV)}))
+    venv.create(folder, symlinks=True)
+    own_packages = Path(sysconfig.get_path("purelib", vars={"base": str(folder)}))
     (own_packages / "base.pth").write_text(f"{ROOT}\n{sysconfig.get_path('purelib')}\n")
-    pip = [VENV / "bin/python", "-m", "pip", "install", "--quiet", "--no-compile", "-c", ROOT / "constraints.txt"]
+    pip = [folder / "bin/python", "-m", "pip", "install", "--quiet", "--no-compile", "-c", ROOT / "constraints.txt"]
     packages = packages | {name for package in packages for name in ALSO_NEEDED.get(package, ())}
     for names, flags in (packages - WITHOUT_DEPENDENCIES, []), (packages & WITHOUT_DEPENDENCIES, ["--no-deps"]):
         if names:
             subprocess.run([*pip, *flags, *sorted(names)], check=True)
-    return VENV / "bin/python"
+    return folder / "bin/python"
 
 
 def play(case: Case, folder: Path) -> None:
-    """Runs the four commands in this process, with their output in the folder's log. The first to fail ends it."""
+    """Runs the commands in this process, with their output in the folder's log. The first to fail ends it."""
     from rl.cli import main
 
     os.chdir(folder)
@@ -110,11 +132,10 @@ def play(case: Case, folder: Path) -> None:
     if status := main(["train", algo, env, *flags, *BRIEFLY[algo].split(), *quiet, "--steps", "36", "--out", "run"]):
         sys.exit(status)
     taken = max(int(path.name) for path in Path("run/checkpoints").glob("[0-9]*"))
-    sys.exit(
-        main(["resume", "run", "--steps", str(2 * taken), *again])
-        or main(["eval", "run", "--episodes", "2", *again])
-        or main(["record", "run", "video.mp4", *again])
-    )
+    commands = [["resume", "run", "--steps", str(2 * taken), *again], ["eval", "run", "--episodes", "2", *again]]
+    if case.package in SIMULATORS:
+        commands += [["check", env, "--steps", "30", *again[1:]], ["export", "run", "policy.pt2"]]
+    sys.exit(next(filter(None, map(main, [*commands, ["record", "run", "video.mp4", *again]])), 0))
 
 
 def outcome(case: Case, folder: Path) -> str:
@@ -156,8 +177,12 @@ if __name__ == "__main__":
     chosen = set(sys.argv[1:]) or known
     if chosen - known:
         sys.exit(f"there is no case for {', '.join(sorted(chosen - known))}: choose from {', '.join(sorted(known))}")
-    if Path(sys.prefix).resolve() == VENV.resolve():
+    if Path(sys.prefix).resolve().parent == VENVS.resolve():
         sys.exit(check([case for case in CASES if case.package in chosen]))
     # MuJoCo draws without a display through EGL.
-    environment = {"MUJOCO_GL": "egl", "OMP_NUM_THREADS": "1", **os.environ}
-    sys.exit(subprocess.run([install(chosen), __file__, *sorted(chosen)], env=environment).returncode)
+    environment, status = {"MUJOCO_GL": "egl", "OMP_NUM_THREADS": "1", **os.environ}, 0
+    for name in sorted({SIMULATORS.get(package, "others") for package in chosen}):
+        packages = {package for package in chosen if SIMULATORS.get(package, "others") == name}
+        command = [*["xvfb-run", "-a"] * (name == "vmas"), install(packages, VENVS / name), __file__, *sorted(packages)]
+        status |= subprocess.run(command, env=environment).returncode != 0
+    sys.exit(status)
