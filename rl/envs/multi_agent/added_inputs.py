@@ -10,9 +10,10 @@ from gymnasium import spaces
 
 from rl.common.added_inputs import AGENT_ID, STATE, has_added, space_with_added, with_added
 from rl.common.spaces import Space, zeros
-from rl.common.tree import Array, Tree, take, tree_map
+from rl.common.tree import Array, Tree, take
 from rl.common.validation import require
 from rl.envs.multi_agent.lanes import MultiAgentVecEnv
+from rl.envs.multi_agent.unlike_agents import own_part, parts_of
 from rl.envs.vector.base import Origin, Outcome, Ownership, Start, VecEnv
 from rl.envs.vector.batched import BatchedVecEnv, Outcomes, Starts
 
@@ -31,7 +32,7 @@ def with_added_inputs(env: VecEnv, state: bool | Literal["observations"], ids: b
 
 class _View(VecEnv):
     def _show(self, env: VecEnv, state: Space | None, ids: bool) -> None:
-        self._width = len(env.properties.agents)
+        self._width, self._parts = len(env.properties.agents), parts_of(env)
         added = {STATE: state} if state else {}
         added |= {AGENT_ID: spaces.Discrete(self._width)} if ids else {}
         space, self._added = space_with_added(env.single_observation_space, added), tuple(added)
@@ -46,7 +47,8 @@ class _View(VecEnv):
     @staticmethod
     def _all_observations(env: VecEnv) -> Space:
         count = len(env.properties.agents)
-        return spaces.Tuple([*[env.single_observation_space] * count, spaces.MultiBinary(count)])
+        each = [own_part(env.single_observation_space, parts_of(env), place) for place in range(count)]
+        return spaces.Tuple([*each, spaces.MultiBinary(count)])
 
 
 class _Lanes(_View, MultiAgentVecEnv):
@@ -85,11 +87,12 @@ class _Lanes(_View, MultiAgentVecEnv):
             return {}
         if self._asks_the_game:
             return dict(zip(games, self.games.call_each(games, "state"), strict=True))
-        lanes = {game: range(game * self._width, (game + 1) * self._width) for game in games}
-        return {
-            game: (*(seen.get(lane, self._absent) for lane in own), np.array([lane in seen for lane in own], np.int8))
-            for game, own in lanes.items()
-        }
+        states = {}
+        for game in games:
+            lanes = range(game * self._width, (game + 1) * self._width)
+            each = [own_part(seen.get(lane, self._absent), self._parts, at) for at, lane in enumerate(lanes)]
+            states[game] = *each, np.array([lane in seen for lane in lanes], np.int8)
+        return states
 
 
 class _Batches(_View, BatchedVecEnv):
@@ -126,5 +129,5 @@ class _Batches(_View, BatchedVecEnv):
 
     def _completed(self, obs: Tree) -> Tree:
         places = range(self._width if STATE in self._added else 0)
-        each = [tree_map(lambda leaf, at=at: leaf[self._first_lanes + at], obs) for at in places]
+        each = [take(own_part(obs, self._parts, at), self._first_lanes + at) for at in places]
         return self._with(obs, (*each, self._ids.new_ones(self.num_envs, self._width, dtype=torch.int8)), self._ids)
