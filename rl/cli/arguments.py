@@ -12,6 +12,7 @@ from rl.common.validation import require, suggest
 from rl.envs.ensure import EnvLike
 from rl.envs.recipe import EnvRecipe, import_user_module
 from rl.errors import UsageError
+from rl.run.algorithms import BUILT_IN
 from rl.run.checkpoint.agents import Prepare
 from rl.run.checkpoint.description import ClassNeeded, EnvNeeded, stored_algorithm, stored_env
 from rl.run.checkpoint.env_arguments import from_json
@@ -169,10 +170,11 @@ def read_setting_flags(words: Sequence[str], groups: Sequence[Mapping[str, Any]]
     found: list[dict[str, str]] = [{} for _ in groups]
     for key, *values in given:
         name = setting_name(key if values else key.removeprefix("no-"), homes)
-        require(
-            name in homes,
-            f"{owner} has no setting --{key}: {suggest(flag(our_name(name, homes)), [*map(flag, homes), *_OWN_FLAGS])}",
-        )
+        if name not in homes:
+            others = [algo for algo, kind in BUILT_IN.items() if name in kind.config_class.__dataclass_fields__]
+            hint = suggest(flag(our_name(name, homes)), [*map(flag, homes), *_OWN_FLAGS])
+            hint = f"it is for {', '.join(others)}" if others and our_name(name, homes) == name else hint
+            raise UsageError(f"{owner} has no setting --{key}: {hint}")
         kind = groups[homes[name]][name]
         require(values or bool in (kind, *get_args(kind)), f"{flag(name)} needs a value: see rl train {owner} --help")
         found[homes[name]][name] = " ".join(values) if values else str(not key.startswith("no-"))
@@ -191,5 +193,5 @@ def settings_help(title: str, settings: Settings, names: Iterable[str] | None = 
 
 _OWN_FLAGS = (
     *("--steps", "--seed", "--seeds", "--out", "--config"),
-    *("--device", "--threads", "--env-arg", "--resume", "--slurm"),
+    *("--device", "--threads", "--env-arg", "--resume", "--slurm", "--player"),
 )

@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any, get_args, get_origin
 
-from rl.cli import arguments, running
+from rl.cli import arguments, players, running
 from rl.cli.summary import summary
 from rl.common.limits import require_sizes
 from rl.common.settings import field_docs
@@ -113,15 +113,21 @@ def export(args: argparse.Namespace) -> None:
     algo = arguments.own_class_of(checkpoint.manifest, args)
     policy = restore_policy(checkpoint, "cpu", algo, task=args.task, prepare=arguments.prepare_of(args))
     is_earlier_task = args.task not in (None, checkpoint.manifest.get("task"))
-    if args.preprocess and (callable(policy.preprocessing) or args.env or (is_earlier_task and policy.preprocessing)):
+    has_groups = "groups" in checkpoint.manifest
+    if (
+        args.preprocess
+        and not has_groups
+        and (callable(policy.preprocessing) or args.env or (is_earlier_task and policy.preprocessing))
+    ):
         manifest = _with_env_of_task(checkpoint, args)
         policy.preprocessing = preprocessing_in(manifest, arguments.own_code_of(manifest, args, to_train=False)[1])
-    description = export_policy(policy, args.file, preprocess=args.preprocess)
-    for role in "input", "output":
-        for name, part in description[f"{role}s"].items():
-            shape = ", ".join(map(str, part["shape"]))
-            print(f"{role} {name}: {part['dtype']} ({shape}), {part['meaning']}", file=sys.stderr)
-    print(args.file, file=args.results)
+    written = export_policy(policy, args.file, preprocess=args.preprocess)
+    for file, description in written.items() if has_groups else [(args.file, written)]:
+        for role in "input", "output":
+            for name, part in description[f"{role}s"].items():
+                shape = ", ".join(map(str, part["shape"]))
+                print(f"{role} {name}: {part['dtype']} ({shape}), {part['meaning']}", file=sys.stderr)
+        print(file, file=args.results, flush=True)
 
 
 def plot(args: argparse.Namespace) -> None:
@@ -155,6 +161,7 @@ def add_playing(commands: Any, name: str, text: str, run: Callable[..., None], e
     _add_task(parser)
     arguments.add_own_class(parser)
     arguments.add_stored_env(parser)
+    players.add_flag(parser)
     parser.set_defaults(run=run)
     return parser
 
@@ -195,7 +202,9 @@ def stored_policy(args: argparse.Namespace) -> Iterator[tuple[VecEnv, Policy]]:
         policy = restore_policy(checkpoint, device, algo, task=args.task, prepare=arguments.prepare_of(args))
         if choice:
             print(choice, file=sys.stderr)
-        yield env, policy
+        given = players.players_of(args, device)
+        require(not given or "groups" in checkpoint.manifest, f"{args.dir} has no groups: leave out --player")
+        yield env, policy | given if given else policy
 
 
 def _with_env_of_task(checkpoint: Checkpoint, args: argparse.Namespace) -> dict[str, Any]:

@@ -10,7 +10,7 @@ from typing import Any
 
 from rl.agent.agent import AnyAgent
 from rl.agent.compiled import has_compilable_step
-from rl.cli import arguments, running, seeds
+from rl.cli import arguments, players, running, seeds
 from rl.common.limits import require_sizes
 from rl.common.machine import resolve_device, thread_limit
 from rl.common.settings import Positive, Schedule, checked
@@ -20,9 +20,10 @@ from rl.compiling.backend import require_compiler
 from rl.errors import UsageError
 from rl.files.atomic import write_json
 from rl.run import launch
-from rl.run.checkpoint.agents import make_agent, restore
+from rl.run.checkpoint.agents import make_agent, restore, set_players
 from rl.run.checkpoint.description import stored_config
 from rl.run.checkpoint.format import CHECKPOINTS, Checkpoint, find_checkpoint, numbered_checkpoints
+from rl.run.checkpoint.groups import require_players
 from rl.run.init_policy import init_from
 from rl.run.loop_position import has_work_left
 from rl.run.run_folder import BOOKMARKS, RUN_FILE, as_last_told, locked, new_bookmark, read_run, seed_folders, tell_run
@@ -40,6 +41,7 @@ def add_commands(commands: Any) -> None:
     parser.add_argument("--demos", metavar="FOLDER", help="the demonstrations, if they have moved or changed")
     arguments.add_own_class(parser)
     arguments.add_stored_env(parser)
+    players.add_flag(parser)
     seeds.add_flags(parser)
     parser.set_defaults(run=resume)
 
@@ -76,12 +78,15 @@ def restored(args: argparse.Namespace) -> Iterator[tuple[AnyAgent, int]]:
     with launch.process_group(told["device"]) as device:
         tune_process(1)
         try:
+            given = players.players_of(args, device)
             if checkpoint:
                 agent = restore(
-                    checkpoint, told, env, device, algo, distributed=distributed, demos=args.demos, prepare=prepare
+                    checkpoint, told, env, device, algo, None, None, distributed, args.demos, prepare, given
                 )
             else:
+                require_players(told, given)
                 agent = make_agent(told, env, device, algo, distributed=distributed, demos=args.demos)
+                set_players(agent, given)
                 BOOKMARKS[agent] = {run["id"]: new_bookmark()}
                 if init := told.get("init"):
                     require(
@@ -121,6 +126,7 @@ def _resume_seeds(folders: list[Path], args: argparse.Namespace) -> int:
         for name in ("steps", "threads", "env", "algo", "demos", "prepare")
         if (value := vars(args)[name])
     ]
+    flags += players.flags_of(args)
     return seeds.run_seeds(folders, flags + [f"--env-arg={pair}" for pair in args.env_arg], args)
 
 

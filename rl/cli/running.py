@@ -8,7 +8,7 @@ from typing import Any, TextIO
 import torch
 
 from rl.agent.agent import AgentConfig, AnyAgent
-from rl.cli import arguments
+from rl.cli import arguments, players
 from rl.cli.quoting import command_line, path_argument
 from rl.cli.summary import summary
 from rl.common.spaces import Space
@@ -57,13 +57,15 @@ def run_agent(
     except (KeyboardInterrupt, Terminated):
         if is_first:
             words = ["rl", "resume", path_argument(out), *arguments.flags_for_own_code(describe(agent), to_train=True)]
+            words += players.script_flags(agent)
             print(f"stopped; go on with: {command_line(words)}", file=sys.stderr)
         return STOPPED
     if not is_first:
         return 0
     config, line = TrainConfig.from_dict(options), f"{out}: {agent.steps:,} steps"
     # The loop has just evaluated, or else its episodes show whether they end.
-    was_endless = row and ("eval_reward" if config.eval_period and not is_live else "episode_reward") not in row
+    sign = "eval_reward" if config.eval_period and not is_live else "episode_reward"
+    was_endless = row and not any(column.rpartition("/")[2] == sign for column in row)
     result = None
     if agent.env.properties.has_time_limit or is_live or not was_endless:
         result = evaluate_unless_endless(

@@ -18,7 +18,7 @@ from rl.agent.compiled import compiled_if_it_pays
 from rl.agent.defaults import FEW_LANES, for_lanes
 from rl.algos.discrete_sac import DiscreteSAC
 from rl.algos.sac import SAC
-from rl.cli import arguments, choosing, continuing, running, seeds, starting
+from rl.cli import arguments, choosing, continuing, players, running, seeds, starting
 from rl.common.limits import networks_within_memory, require_sizes
 from rl.common.spaces import Space, action_kinds
 from rl.common.validation import require
@@ -27,6 +27,7 @@ from rl.envs.recipe import EnvRecipe
 from rl.run import launch
 from rl.run.algorithms import BUILT_IN, AnyAgent, algorithm, preset, preset_steps
 from rl.run.auto.choice import code_grids_of
+from rl.run.checkpoint.agents import set_players
 from rl.run.checkpoint.description import describe
 from rl.run.checkpoint.env_arguments import is_unsaved
 from rl.run.config_file import read_config
@@ -75,6 +76,7 @@ def add_run_flags(parser: arguments.Parser) -> None:
     parser.add_argument("--device", help="cpu, cuda, mps, or auto (the default): a GPU for images or large networks")
     parser.add_argument("--threads", type=arguments.count, help="torch's threads (default: what suits the agent)")
     arguments.add_env_args(parser)
+    players.add_flag(parser)
 
 
 def train(args: argparse.Namespace) -> int:
@@ -99,7 +101,7 @@ def train(args: argparse.Namespace) -> int:
     if run.remark and run.options.progress:
         print(run.remark, file=sys.stderr)
     flags = [f"--env={args.env}", *arguments.env_arg_flags(env_args), *[f"--algo={args.algo}"] * (":" in args.algo)]
-    return seeds.run_seeds(folders, flags, args)
+    return seeds.run_seeds(folders, flags + players.flags_of(args), args)
 
 
 @contextlib.contextmanager
@@ -169,6 +171,7 @@ def new_run(
             stack.close()
             agent = make_agent(dataclasses.replace(config, code_grids=grids))
             remarks["grids"] = CODE_GRIDS_REMARK
+        set_players(agent, players.players_of(args, device))
         require_can_train(agent, options)
         cores = max(launch.own_cores() // len(args.seeds or [seed]) - options.background, 1)
         threads = args.threads or best_threads(agent, cores)

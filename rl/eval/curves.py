@@ -4,7 +4,7 @@ import json
 import os
 from collections import Counter
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -33,6 +33,8 @@ class Run:
     world_size: int = 1
     tasks: tuple[str, ...] = ()
     """Of a sequence, each task's label."""
+    groups: tuple[str, ...] = ()
+    """Of a game with groups, those whose episodes count. `find_curves` gives each a curve of its own."""
 
 
 class Series(NamedTuple):
@@ -44,6 +46,15 @@ class Series(NamedTuple):
 
 def find_curves(runs: Runs) -> list[tuple[str, list[Run]]]:
     """Each curve's label and runs."""
+    curves = []
+    for label, seeds in _find_seeds(runs):
+        require(len({run.groups for run in seeds}) == 1, f"the runs of {label!r} have different groups: part them")
+        apart = [(f"{label}: {name}", [replace(run, groups=(name,)) for run in seeds]) for name in seeds[0].groups]
+        curves += apart or [(label, seeds)]
+    return curves
+
+
+def _find_seeds(runs: Runs) -> list[tuple[str, list[Run]]]:
     if isinstance(runs, Mapping):
         labelled = [(str(key), [run for path in _paths(runs[key]) for run in find_runs(path)]) for key in runs]
         for label, group in labelled:
@@ -73,8 +84,21 @@ def find_curves(runs: Runs) -> list[tuple[str, list[Run]]]:
     ]
 
 
+def curves_with(curves: list[tuple[str, list[Run]]], metric: str) -> list[tuple[str, list[Run]]]:
+    """Without the groups that lack a column which another has, as a frozen one lacks its losses."""
+
+    def is_anothers(run: Run) -> bool:
+        file = _home(run.path) / "metrics.csv"
+        columns = read_metrics(file).columns if run.groups and file.is_file() else []
+        owners = {column.partition("/")[0] for column in columns if metric in (column, column.partition("/")[2])}
+        return bool(owners - {metric}) and run.groups[0] not in owners
+
+    return [(label, seeds) for label, seeds in curves if not is_anothers(seeds[0])]
+
+
 def read_series(run: Run, x: str, metric: str) -> Series:
     """A column of the episode log, or else of metrics.csv, over "steps" or "time"."""
+    require(len(run.groups) < 2, f"{run.path} has the groups {', '.join(run.groups)}, whose returns can't be joined")
     episodes = read_episodes(run.path)
     columns: dict[str, NDArray[Any]] = {"r": episodes.rewards, "l": episodes.lengths}
     columns |= {name: episodes.extras[name] for name in episodes.extras if name == metric}
@@ -82,6 +106,7 @@ def read_series(run: Run, x: str, metric: str) -> Series:
     metrics_file = _home(run.path) / "metrics.csv"
     if metric not in columns and metrics_file.is_file():
         table = read_metrics(metrics_file)
+        metric = next((own for name in run.groups if (own := f"{name}/{metric}") in table.columns), metric)
         _require_column(run, metric, [*names, *table.columns])
         xs, ys, points = numbers_in(table, "seconds" if x == "time" else "steps"), numbers_in(table, metric), "rows"
     else:
@@ -92,6 +117,9 @@ def read_series(run: Run, x: str, metric: str) -> Series:
         ys, points = columns[metric].astype(np.float64), "episodes"
         if metric == "is_success":
             ys = np.nan_to_num(ys)  # as in every success rate, an episode that doesn't report success has failed
+        if run.groups:
+            _require_column(run, "group", names)
+            ys = np.where(episodes.extras["group"] == run.groups[0], ys, np.nan)
     known = np.isfinite(xs) & np.isfinite(ys)
     require(known.any(), f"{metric!r} is blank in all {points} of {run.path}: choose another column")
     return Series(xs[known], ys[known], points)
@@ -162,7 +190,7 @@ def _read_run(path: Path) -> Run:
             f"{run.get('custom_class') or run['algo']} {subject}".strip(),
             tuple(map(task_label, tasks)),
         )
-        world_size = run.get("world_size", 1)
+        world_size, groups = run.get("world_size", 1), tuple(run.get("groups", ()))
         if not isinstance(world_size, int) or world_size < 1:
             raise ValueError(f"world_size is {world_size!r}")
     except UsageError:
@@ -170,4 +198,4 @@ def _read_run(path: Path) -> Run:
     except (ValueError, KeyError, TypeError, AttributeError) as error:
         cause = f"no {error}" if isinstance(error, KeyError) else error
         raise UsageError(f"{file} does not describe a run ({cause}): restore it or move it away") from error
-    return Run(path, settings, run.get("seed"), description, world_size, labels)
+    return Run(path, settings, run.get("seed"), description, world_size, labels, groups)

@@ -1,41 +1,38 @@
 """Plays whole episodes with a policy and reports their returns."""
 
 import contextlib
-import functools
 import json
 import math
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from itertools import compress
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import torch
-from gymnasium import spaces
 from torch import Tensor, nn
 
-from rl.common.added_inputs import without_added
 from rl.common.limits import require_sizes
 from rl.common.machine import Device, resolve_device
 from rl.common.settings import Natural, checked
-from rl.common.spaces import Space, space_tree
-from rl.common.tree import Batch, Tree, leaves, tree_map
+from rl.common.tree import Tree
 from rl.common.validation import require
-from rl.data.collect.acting import needs_state, parameters_of
+from rl.data.collect.actors import act_fn_of, checked_actor, takes_masks
 from rl.data.collect.choice import collector_class
 from rl.data.collect.collector import Collector
 from rl.data.collect.episodes import Episode, snapshot
 from rl.envs.ensure import EnvLike, ensure_vec_env
-from rl.envs.vector.base import Info, VecEnv
+from rl.envs.vector.base import VecEnv
 from rl.errors import UsageError
 from rl.eval.games import play_games, results_of_games
 from rl.eval.measures import MissingKey, info_keys_of, info_results, missing_keys
+from rl.eval.seating import Actors, as_group_policies, groups_in, joint_act_fn
 from rl.eval.simulators import simulated_episodes
 from rl.files.atomic import atomic_file
 from rl.files.text import PathLike
-from rl.nn.actions import actions_fit, sampled_actions
-from rl.nn.compile_wrappers import uncompiled
+from rl.nn.actions import sampled_actions
+from rl.nn.group_policies import GroupPolicies
 from rl.nn.layers import evaluation_mode
 from rl.nn.policies import Policy
 
@@ -49,7 +46,7 @@ class EndlessEpisode(UsageError):
 
 def rl_evaluate(
     env: EnvLike,
-    actor: Callable[..., Any],
+    actor: Actors,
     nepisodes: int,
     outfile: PathLike | None = None,
     device: Device = "cpu",
@@ -72,6 +69,7 @@ def rl_evaluate(
 
     In a multi-agent environment an episode is a whole game, and its reward the mean of its agents' returns. The result
     also has their sum, in `team_rewards` and `mean_team_reward`, and by name `agent_rewards` and `mean_agent_rewards`.
+    With groups, `actor` is their policies or a dict by group, and each has its own scores under `groups`.
     """
     if checked("nepisodes", nepisodes, Natural) == 0:
         return None
@@ -87,26 +85,25 @@ def rl_evaluate(
 
 
 @contextlib.contextmanager
-def playing(
-    env: EnvLike, actor: Callable[..., Any], device: Device, seed: int | None, deterministic: bool
-) -> Iterator[Collector]:
+def playing(env: EnvLike, actor: Actors, device: Device, seed: int | None, deterministic: bool) -> Iterator[Collector]:
     """A collector that acts with `actor`, which is in evaluation mode meanwhile."""
-    require(callable(actor), f"actor must be a module or a function, such as agent.policy, not {type(actor).__name__}")
     device, seed = resolve_device(device), checked("seed", seed, Natural | None)
+    require(
+        callable(actor) or isinstance(actor, Mapping),
+        f"actor must be a module or a function, such as agent.policy, not {type(actor).__name__}",
+    )
     vec_env = ensure_vec_env(env)
     try:
-        if isinstance(uncompiled(actor), Policy):  # the wrapper hides its parameters
-            actor = uncompiled(actor)
-        if isinstance(actor, Policy):
-            device = actor.device
-            _require_fit(actor, vec_env)
-        masks = actor.use_action_masks if isinstance(actor, Policy) else True
-        act_fn = _act_fn(_with_ids(actor, vec_env), vec_env.single_action_space, device, seed, deterministic)
+        is_joint = isinstance(actor, Mapping | GroupPolicies)
+        own: Any = (as_group_policies if is_joint else checked_actor)(cast(Any, actor), vec_env)
+        device = own.device if isinstance(own, Policy) or (is_joint and own.parts) else device
+        generator = torch.Generator(device).manual_seed(int(np.random.default_rng(seed).integers(2**63)))
+        act_fn = (joint_act_fn if is_joint else act_fn_of)(own, vec_env, generator, deterministic)
         vec_env.metrics.is_paused = True
-        with evaluation_mode(actor) if isinstance(actor, nn.Module) else contextlib.nullcontext():
-            masks = masks and "action_mask" in parameters_of(actor)
+        with evaluation_mode(own) if isinstance(own, nn.Module) else contextlib.nullcontext():
+            masks = any(takes_masks(each) for _, each in own.items()) if is_joint else takes_masks(own)
             collector = collector_class(vec_env)(vec_env, act_fn, device, seed, masks=masks)
-            if not isinstance(actor, Policy):  # which plays as it trained
+            if not isinstance(own, Policy | GroupPolicies):  # which plays as it trained
                 collector.require_fitting_mask()
             yield collector
     finally:
@@ -178,10 +175,13 @@ def play(
     The result has the info `keys` that are numbers. It is an error if one that is `required` never appears.
     """
     collector.sums.track(keys)
-    result, infos = _play(collector, count, lanes, save_info, on_frame, between_steps, patient)
+    result, episodes = _play(collector, count, lanes, save_info, on_frame, between_steps, patient)
+    infos, agents = [episode.info for episode in episodes], collector.env.properties.agents
     for key in missing_keys(collector.env, required, infos):
         raise MissingKey.of(key, infos)
-    return result | info_results(infos, keys)
+    for name, own in groups_in(collector).items():
+        result["groups"][name] |= info_results([e.info for e in episodes if agents[e.lane % len(agents)] in own], keys)
+    return result if "groups" in result else result | info_results(infos, keys)
 
 
 def _play(
@@ -192,8 +192,8 @@ def _play(
     on_frame: Callable[[], None] | None,
     between_steps: Callable[[], None] | None,
     patient: bool,
-) -> tuple[dict[str, Any], list[Info]]:
-    """The result, and each episode's last info. In a game, each agent has one."""
+) -> tuple[dict[str, Any], list[Episode]]:
+    """The result, and its episodes. In a game, each agent has its own."""
 
     def after_step(is_endless: bool) -> None:
         if on_frame:
@@ -206,16 +206,20 @@ def _play(
     if collector.can_defer and not (save_info or on_frame):
         games = simulated_episodes(collector, count, lanes, lambda ages: after_step(ENDLESS_STEPS in ages))
         agents = collector.env.properties.agents
-        result = results_of_games(games, agents) if agents else _results([episode for (episode,) in games])
-        return result, [episode.info for game in games for episode in game]
+        result = (
+            results_of_games(games, agents, groups_in(collector))
+            if agents
+            else _results([episode for (episode,) in games])
+        )
+        return result, [episode for game in games for episode in game]
     if collector.env.properties.agents:
-        last_infos: list[Info] = []
+        ended: list[Episode] = []
 
         def after_game_step(age: int) -> None:
-            last_infos.extend(episode.info for episode in collector.episodes)
+            ended.extend(collector.episodes)
             after_step(age == ENDLESS_STEPS)
 
-        return play_games(collector, count, lanes, save_info, on_frame, after_game_step), last_infos
+        return play_games(collector, count, lanes, save_info, on_frame, after_game_step), ended
     next_episode = {lane: lane for lane in range(min(lanes, count))}
     finished, infos = {}, [list[dict[str, Any]]() for _ in range(count)]
     while next_episode:
@@ -237,7 +241,7 @@ def _play(
             if index + lanes < count:
                 next_episode[episode.lane] = index + lanes
     episodes = [finished[index] for index in range(count)]
-    return _results(episodes) | ({"info": infos} if save_info else {}), [episode.info for episode in episodes]
+    return _results(episodes) | ({"info": infos} if save_info else {}), episodes
 
 
 def _results(episodes: list[Episode]) -> dict[str, Any]:
@@ -257,61 +261,6 @@ def _report_long_episode(env: VecEnv, patient: bool) -> None:
     if not patient:
         raise EndlessEpisode(message)
     warnings.warn(message, stacklevel=5)
-
-
-def _with_ids(actor: Callable[..., Any], env: VecEnv) -> Callable[..., Any]:
-    if not (isinstance(actor, Policy) and (count := actor.agent_ids)):
-        return actor
-    require(len(env.properties.agents) == count, f"the policy has agent_ids for {count} agents: give it as many")
-    return functools.partial(actor, agent_id=torch.arange(env.num_envs, device=actor.device) % count)
-
-
-def _act_fn(
-    actor: Callable[..., Any], space: Space, device: torch.device, seed: int | None, deterministic: bool
-) -> Callable[..., Batch]:
-    generator = torch.Generator(device).manual_seed(int(np.random.default_rng(seed).integers(2**63)))
-    parameters, is_recurrent = parameters_of(actor), needs_state(actor)
-    offered = {"deterministic": deterministic, "generator": generator}
-    keywords = {name: value for name, value in offered.items() if name in parameters}
-
-    is_nested = isinstance(space, spaces.Dict | spaces.Tuple)
-    kinds = (dict, tuple) if is_nested else (Tensor, np.ndarray, np.generic, list, int, float)
-
-    def act(obs: Tree, state: Tree = None, action_mask: Tensor | None = None) -> Batch:
-        inputs = (obs, state) if is_recurrent or state is not None else (obs,)
-        output = actor(*inputs, **keywords, **({} if action_mask is None else {"action_mask": action_mask}))
-        action: Any
-        if isinstance(output, Mapping) and isinstance(space, spaces.Dict) and output.keys() == space.keys():
-            action, state = dict(output), None
-        elif isinstance(output, Mapping):
-            action, state = output.get("action"), output.get("state")
-        else:
-            action, state = getattr(output, "action", output), getattr(output, "state", None)
-        if not isinstance(action, kinds):
-            raise UsageError(f"actor must return the actions, or an object with .action, not {output!r:.80}")
-        return {"action": action, "state": state}
-
-    return act
-
-
-def _require_fit(policy: Policy, env: VecEnv) -> None:
-    own, given = space_tree(policy.actor_space), space_tree(without_added(env.single_observation_space))
-    try:
-        fits = all(leaves(tree_map(lambda mine, theirs: mine.shape == theirs.shape, own, given)))
-    except (AttributeError, KeyError, TypeError, ValueError):
-        fits = False
-    if not fits or not _actions_fit(policy.action_space, env.single_action_space):
-        raise UsageError(
-            f"the policy has the spaces {policy.observation_space} and {policy.action_space}, but the environment has "
-            f"{env.single_observation_space} and {env.single_action_space}: use the same preprocessing as in training"
-        )
-
-
-def _actions_fit(own: Space, given: Space) -> bool:
-    """Release 1's `rescale_actions` kept a Box of integers, whose -1, 0 and 1 still fit its floats."""
-    if isinstance(own, spaces.Box) and own.dtype.kind == "i" and given == spaces.Box(-1, 1, own.shape):
-        own = spaces.Box(own.low.astype(np.float32), own.high.astype(np.float32))
-    return actions_fit(own, given)
 
 
 def write_result(result: dict[str, Any], path: Path) -> None:

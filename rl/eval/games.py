@@ -8,7 +8,9 @@ from typing import Any
 
 from rl.data.collect.collector import Collector
 from rl.data.collect.episodes import Episode, snapshot
+from rl.envs.multi_agent.groups import Groups
 from rl.envs.vector.base import Info
+from rl.eval.seating import groups_in
 
 
 @dataclass
@@ -50,30 +52,46 @@ def play_games(
                 next_game[copy] = index + copies
         next_game = {copy: index for copy, index in next_game.items() if index < count}
         after_step(max((scores[index].length for index in next_game.values()), default=0))
-    result = _results(scores, agents)
+    result = _results(scores, agents, groups_in(collector))
     return {**result, "info": [score.infos for score in scores]} if save_info else result
 
 
-def results_of_games(games: list[list[Episode]], agents: tuple[str, ...]) -> dict[str, Any]:
+def results_of_games(games: list[list[Episode]], agents: tuple[str, ...], groups: Groups) -> dict[str, Any]:
     """For games in which each agent has one episode."""
     scores = []
     for episodes in games:
         named = {agents[episode.lane % len(agents)]: episode for episode in episodes}
         returns, infos = ({name: getattr(own, key) for name, own in named.items()} for key in ("reward", "info"))
         scores.append(_Score(max(episode.length for episode in episodes), returns, infos))
-    return _results(scores, agents)
+    return _results(scores, agents, groups)
 
 
-def _results(scores: list[_Score], agents: tuple[str, ...]) -> dict[str, Any]:
-    lengths, rewards = [score.length for score in scores], [fmean(score.returns.values()) for score in scores]
-    team = [math.fsum(score.returns.values()) for score in scores]
+def _results(scores: list[_Score], agents: tuple[str, ...], groups: Groups) -> dict[str, Any]:
+    """Groups may be opposing sides, so nothing is added up across them."""
+    lengths = [score.length for score in scores]
     by_agent = {agent: [score.returns.get(agent) for score in scores] for agent in agents}
-    played = {agent: [value for value in values if value is not None] for agent, values in by_agent.items()}
-    result: dict[str, Any] = {"episode_lengths": lengths, "episode_rewards": rewards}
-    result |= {"mean_length": fmean(lengths), "mean_reward": fmean(rewards)}
-    result |= {"team_rewards": team, "mean_team_reward": fmean(team), "agent_rewards": by_agent}
-    result["mean_agent_rewards"] = {agent: fmean(values) for agent, values in played.items() if values}
-    infos = [info for score in scores for info in score.last_infos.values()]
+    result: dict[str, Any] = {"episode_lengths": lengths, "mean_length": fmean(lengths)}
+    result |= (
+        {"groups": {name: _of_team(scores, own) for name, own in groups.items()}}
+        if groups
+        else _of_team(scores, agents)
+    )
+    means = {agent: mean for agent, values in by_agent.items() if (mean := _mean(values)) is not None}
+    return result | {"agent_rewards": by_agent, "mean_agent_rewards": means}
+
+
+def _of_team(scores: list[_Score], agents: tuple[str, ...]) -> dict[str, Any]:
+    """With None for a game that none of them took part in."""
+    returns = [[score.returns[agent] for agent in agents if agent in score.returns] for score in scores]
+    rewards, team = ([join(own) if own else None for own in returns] for join in (fmean, math.fsum))
+    result: dict[str, Any] = {"episode_rewards": rewards, "mean_reward": _mean(rewards)}
+    result |= {"team_rewards": team, "mean_team_reward": _mean(team)}
+    infos = [score.last_infos[agent] for score in scores for agent in agents if agent in score.last_infos]
     if any("is_success" in info for info in infos):
         result["success_rate"] = fmean(float(info.get("is_success", 0)) for info in infos)
     return result
+
+
+def _mean(values: list[float | None]) -> float | None:
+    known = [value for value in values if value is not None]
+    return fmean(known) if known else None

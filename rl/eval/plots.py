@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 
 from rl.common.settings import Count, checked
 from rl.common.validation import require, suggest
-from rl.eval.curves import Run, Runs, find_curves, read_series
+from rl.eval.curves import Run, Runs, curves_with, find_curves, read_series
 from rl.eval.sequences import SequenceLog
 from rl.eval.statistics import bootstrap_interval, interquartile_mean
 from rl.files.atomic import atomic_file
@@ -43,6 +43,8 @@ def plot_runs(
     `metric` is a column of `monitor.csv` or of `metrics.csv`, and by default the return. Each run is averaged over
     its latest `window` points: by default a twentieth of the shortest run's, and at most 100.
 
+    Each group of a game has a curve of its own.
+
     Sequences of tasks get a panel for each task, with its evaluations over the whole run: of its success or else its
     return, or of the `metric` "success", "score" or "reward".
     """
@@ -74,7 +76,8 @@ def draw_runs(
     """Draw the curves of `plot_runs` on these axes."""
     _check_x(x)
     window, metric = checked("window", window, Count | None), metric or "r"
-    curves = [(label, [read_series(run, x, metric) for run in group]) for label, group in find_curves(runs)]
+    found = curves_with(find_curves(runs), metric)
+    curves = [(label, [read_series(run, x, metric) for run in group]) for label, group in found]
     require(curves, "there is nothing to plot: give at least one run folder")
     everything = [series for _, group in curves for series in group]
     window = window or int(np.clip(min(len(series.xs) for series in everything) // 20, 1, 100))

@@ -5,7 +5,6 @@ import math
 import shutil
 import subprocess
 import tempfile
-from collections.abc import Callable
 from pathlib import Path
 from typing import IO, Any
 
@@ -19,6 +18,7 @@ from rl.common.validation import require
 from rl.envs.ensure import EnvLike
 from rl.errors import UsageError
 from rl.eval.evaluate import play, playing
+from rl.eval.seating import Actors
 from rl.files.atomic import atomic_file
 from rl.files.text import PathLike
 
@@ -32,7 +32,7 @@ CANT_RENDER = (
 
 def rl_record(
     env: EnvLike,
-    actor: Callable[..., Any],
+    actor: Actors,
     nepisodes: int,
     outfile: PathLike,
     device: Device = "cpu",

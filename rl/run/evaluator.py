@@ -74,6 +74,7 @@ class Evaluator:
     def evaluate(self) -> dict[str, float]:
         """`eval_reward`, `eval_length`, each `eval_info_KEY`, and `eval_success_rate` where success is reported.
 
+        A group's have its name before them, as in `prey/eval_reward`.
         Empty, with a warning, if an episode with no time limit seems not to end.
         """
         policy, self.evaluated_steps = self._agent.policy, self._agent.steps
@@ -91,7 +92,11 @@ class Evaluator:
                 return {}
             if self._video_folder is not None:
                 rl_record(self._env, policy, 1, Path(self._video_folder, f"{self.evaluated_steps:010d}.mp4"), **options)
-        return evaluation_figures(result)
+        figures = evaluation_figures(result)
+        for name, own in result.get("groups", {}).items():
+            own_figures = evaluation_figures(own | {"mean_length": result["mean_length"]})
+            figures |= {f"{name}/{key}": value for key, value in own_figures.items() if value is not None}
+        return figures
 
     @contextlib.contextmanager
     def _borrowed(self) -> Iterator[None]:

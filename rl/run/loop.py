@@ -1,6 +1,7 @@
 """The loop of `rl.train`: when to log, evaluate, save and stop."""
 
 import contextlib
+import math
 import time
 import warnings
 from collections.abc import Callable
@@ -8,6 +9,7 @@ from pathlib import Path
 from typing import Any, cast
 
 from rl.agent.agent import AnyAgent
+from rl.agent.groups import groups_of
 from rl.agent.off_policy import OffPolicyAgent
 from rl.agent.on_policy import OnPolicyAgent
 from rl.common.validation import require
@@ -19,7 +21,7 @@ from rl.run.checkpoint.checkpointer import Checkpointer
 from rl.run.checkpoint.format import CHECKPOINTS, numbered_checkpoints
 from rl.run.evaluator import Evaluator
 from rl.run.live import EpisodeStepper
-from rl.run.logging.advice import Advisor
+from rl.run.logging.advice import advisors_for
 from rl.run.logging.logs import Logger
 from rl.run.logging.progress import ProgressBar, ticking
 from rl.run.loop_position import LoopPosition, keep_last_evaluation
@@ -76,7 +78,7 @@ class Loop:
             keep=config.keep_checkpoints,
             save_buffer=config.save_buffer,
         )
-        self.advisor = Advisor(agent)
+        self.advisors = advisors_for(agent)
         self.bar = None
         if config.progress and is_first:
             self.bar = stack.enter_context(contextlib.closing(ProgressBar(agent, steps, config.metric)))
@@ -149,7 +151,8 @@ class Loop:
             metrics = self.learner.update()
             del agent.episodes[: len(held)], held[:]
             self.logger.add(metrics)
-        self.advisor.add()
+        for advisor in self.advisors:
+            advisor.add()
         self.failure = self.failure or self.logger.missing_key()
         agent.episodes.clear()
         self._follow_changes()  # a subclass may make them in its update
@@ -214,7 +217,7 @@ class Loop:
             self.logger.follow_env()
             if self.evaluator:
                 self.evaluator.close()
-            self.evaluator, self.advisor = self.make_evaluator(), Advisor(agent)
+            self.evaluator, self.advisors = self.make_evaluator(), advisors_for(agent)
             if self.evaluator:
                 self.evaluator.evaluated_steps = self.position.evaluated_steps
 
@@ -253,12 +256,19 @@ class Loop:
         if is_last:
             self.position.mark_closing_row()
         self.position.evaluated_steps = evaluator.evaluated_steps = agent.steps
-        target = self.config.target_reward
-        reached = bool(result and target is not None and result["eval_reward"] >= target)
+        target, figures = self.config.target_reward, result or {}
+        # Each group that learns is judged by its own columns.
+        sides = {name: f"{name}/" for name in cast(Any, agent.data).learners} if groups_of(agent) else {"": ""}
+        reached = target is not None and all(
+            figures.get(f"{own}eval_reward", -math.inf) >= target for own in sides.values()
+        )
         with self.signals.interruptible(False):
-            if result and (column := evaluation_column(self.config.metric)) in result and self.checkpointer:
-                self.checkpointer.save_if_best(-result[column] if self.config.minimize else result[column])
-            self._write_row(**result or {})
+            for name, own in sides.items():
+                if (
+                    score := figures.get(own + evaluation_column(self.config.metric))
+                ) is not None and self.checkpointer:
+                    self.checkpointer.save_if_best(-score if self.config.minimize else score, name)
+            self._write_row(**figures)
             if reached and self.out:
                 join_run(self.out, agent, steps=agent.steps)  # so that `rl resume` takes it as finished
         self.reached_target = agent.peers.any(reached)
@@ -293,8 +303,8 @@ class Loop:
         before = self.logger.latest
         with self.signals.interruptible(False):
             self.logger.write(**extra)
-            if self.logger.latest is not before:
-                self.advisor.look(self.logger.latest)
+            for advisor in self.advisors if self.logger.latest is not before else ():
+                advisor.look(self.logger.latest)
             is_wanted = self.logger.latest is not before and self.agent.peers.rank == 0 and self.failure is None
             if self.on_metrics and is_wanted:
                 try:
@@ -342,7 +352,8 @@ def waits_for_episodes(agent: AnyAgent) -> bool:
 
 
 def has_own_collect(agent: AnyAgent) -> bool:
-    return "collect" in vars(agent) or type(agent).collect not in (OnPolicyAgent.collect, OffPolicyAgent.collect)
+    is_ours = groups_of(agent) or type(agent).collect in (OnPolicyAgent.collect, OffPolicyAgent.collect)
+    return "collect" in vars(agent) or not is_ours
 
 
 def exited(stop: SystemExit) -> EnvError:

@@ -66,7 +66,8 @@ def keep_last_evaluation(out: Path) -> None:
             return [], 0
         rows = [dict(zip(table.columns, cells, strict=True)) for _, cells in table.rows]
         pairs = zip(rows, table.numbers("steps"), strict=True)
-        return [row for row, steps in pairs if steps in last_steps and row.get("eval_reward")], len(rows)
+        scores = [name for name in table.columns if name.rpartition("/")[2] == "eval_reward"]
+        return [row for row, steps in pairs if steps in last_steps and any(map(row.get, scores))], len(rows)
 
     (found, _), (kept, count) = last_evaluations("metrics.csv"), last_evaluations("finished.csv")
     if found and not kept:

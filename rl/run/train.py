@@ -120,7 +120,8 @@ def try_before_training(evaluator: Evaluator, config: TrainConfig) -> None:
         result = evaluator.try_at_random(config.required_keys)
     except SystemExit as stop:
         raise exited(stop) from stop
-    is_known = config.metric in (*BUILT_IN_METRICS, *result.get("mean_info", ()), *evaluator.declared_keys)
+    found = [key for own in (result, *result.get("groups", {}).values()) for key in own.get("mean_info", ())]
+    is_known = config.metric in (*BUILT_IN_METRICS, *found, *evaluator.declared_keys)
     require(is_known or not result, f"the metric {config.metric!r} is not one finite number: choose another info key")
 
 

@@ -4,13 +4,14 @@ import contextlib
 import itertools
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
-from typing import Any, Protocol, TypeAlias, runtime_checkable
+from typing import Any, Protocol, TypeAlias, cast, runtime_checkable
 
 import torch
 
 from rl.agent.agent import Agent, AgentConfig, place
 from rl.agent.checks import require_same_spaces, stored_settings_pass
 from rl.agent.demos import DemosLike
+from rl.agent.groups import InGroups, groups_of
 from rl.agent.state.saving import (
     NOTES,
     PartsMissing,
@@ -23,11 +24,13 @@ from rl.agent.state.saving import (
 from rl.common.machine import Device, resolve_device
 from rl.common.spaces import space_from_json
 from rl.common.validation import require
+from rl.data.collect.actors import Actor
 from rl.envs.ensure import EnvLike
 from rl.errors import DivergenceError, UsageError
 from rl.files.text import PathLike
 from rl.nn.architecture import Architecture, Networks
 from rl.nn.compile_wrappers import uncompiled
+from rl.nn.group_policies import GroupPolicies
 from rl.nn.policies import Policy
 from rl.nn.ranks import Ranks
 from rl.run.algorithms import BUILT_IN, AnyAgent
@@ -42,6 +45,7 @@ from rl.run.checkpoint.description import (
     stored_preprocessing,
 )
 from rl.run.checkpoint.format import Checkpoint, find_checkpoint, write_checkpoint
+from rl.run.checkpoint.groups import group_checkpoints, is_same, note_origin, policies_to_save, require_players
 from rl.run.checkpoint.methods import policy_of_task, with_earlier_tasks
 from rl.run.checkpoint.migrations import migrate_optimizers
 from rl.run.checkpoint.overwriting import is_anothers, remember
@@ -70,14 +74,18 @@ def save(agent: AnyAgent, path: PathLike, *, save_buffer: bool = True, overwrite
 
 
 def save_as(agent: AnyAgent, path: PathLike, buffer: bool, peers: Ranks, **notes: Any) -> None:
-    state = agent.state_dict()
-    for name, part in state.items():
-        if name != "data" and _is_trained(vars(agent).get(name)) and not _is_finite(part):
-            raise DivergenceError(f"the agent's {name} is no longer finite, so it is not saved: lower lr")
-    if not buffer:
-        state["data"].pop("replay", None)
+    state, groups = agent.state_dict(), groups_of(agent)
+    for own, own_state in [(own, state["groups"][name]) for name, own in groups.items()] or [(agent, state)]:
+        for name, part in own_state.items():
+            if name != "data" and _is_trained(vars(own).get(name)) and not _is_finite(part):
+                raise DivergenceError(f"the agent's {name} is no longer finite, so it is not saved: lower lr")
+        if not buffer:
+            own_state["data"].pop("replay", None)
     description = {"steps": agent.steps, **describe(agent), "bookmarks": flushed_bookmarks(agent), **notes}
-    policy = with_earlier_tasks({**state.pop("policy"), NOTES: policy_notes(agent)}, agent)
+    if groups:
+        policy = policies_to_save(agent, state["groups"])
+    else:
+        policy = with_earlier_tasks({**state.pop("policy"), NOTES: policy_notes(agent)}, agent)
     write_checkpoint(path, description, policy, state, peers)
     if peers.rank == 0:
         remember(Path(path), agent)
@@ -94,6 +102,7 @@ def load(
     distributed: bool = False,
     demos: DemosLike | None = None,
     prepare: Prepare = None,
+    players: Mapping[str, Actor] | None = None,
 ) -> AnyAgent:
     """An agent that trains on from the checkpoint at `path`, or from the latest whole one of the run there.
 
@@ -103,6 +112,8 @@ def load(
 
     `prepare(agent)` is called on the new agent before it gets its state. It makes again what was added after `build`
     and is code, such as a hook, a parametrisation or a scheduler. Whatever it leaves out is taken not to be needed.
+
+    In a game with groups, it is called on each group's agent. `players` gives the scripts again, or replaces others.
     """
     checkpoint = find_checkpoint(path)
     return restore(
@@ -116,6 +127,7 @@ def load(
         distributed,
         demos,
         prepare,
+        players,
     )
 
 
@@ -160,6 +172,7 @@ def restore(
     distributed: bool = False,
     demos: DemosLike | None = None,
     prepare: Prepare = None,
+    players: Mapping[str, Actor] | None = None,
 ) -> AnyAgent:
     _require_function(prepare)
     manifest = checkpoint.manifest
@@ -169,6 +182,13 @@ def restore(
         on_failure.callback(agent.close)
         saved = space_from_json(manifest["observation_space"]), space_from_json(manifest["action_space"])
         require_same_spaces(saved, agent.env)
+        _require_same_groups(manifest, agent)
+        # The episodes under way go on with the players that began them, or else end as truncated.
+        scripts = {name for name, group in manifest.get("groups", {}).items() if group["player"] == "script"}
+        seated = {name: actor for name, actor in (players or {}).items() if name in scripts}
+        seated |= {name: restore_policy(own, device) for name, own in group_checkpoints(checkpoint, "saved").items()}
+        require_players(manifest, seated)
+        set_players(agent, seated)
         ranks = len(manifest["files"]) - 1
         require(agent.peers.size in (1, ranks), f"{checkpoint.folder} is of {ranks} ranks: start as many, or one")
         agent.apply_changed_settings(manifest["config"])
@@ -176,16 +196,30 @@ def restore(
         state = checkpoint.read(f"state{agent.peers.rank}", rows)
         state["data"] |= {"steps": manifest["steps"] // agent.peers.size, "disposable": True}
         migrate_optimizers(state, vars(agent), manifest)
-        if prepare is not None:
-            prepare(agent)
+        for own in groups_of(agent).values() or [agent]:
+            if prepare is not None:
+                prepare(own)
         with _fitting(checkpoint, prepare):
             agent.load_state_dict({"policy": policy_weights(checkpoint.read("policy")), **state})
+        set_players(agent, {name: actor for name, actor in (players or {}).items() if not is_same(actor, seated, name)})
         if agent.peers.size != manifest["world_size"]:
             agent.skip_owed_updates()
         on_failure.pop_all()
     BOOKMARKS[agent] = manifest["bookmarks"]
     remember(checkpoint.folder, agent)
     return agent
+
+
+def set_players(agent: AnyAgent, players: Mapping[str, Actor]) -> None:
+    for name, actor in players.items():
+        require(groups_of(agent), f"a player for {name} needs groups: name them, as in --groups {name}=AGENTS")
+        cast(InGroups, agent).set_player(name, actor)
+
+
+def _require_same_groups(manifest: Mapping[str, Any], agent: AnyAgent) -> None:
+    then = {name: group["agents"] for name, group in manifest.get("groups", {}).items()}
+    now = {name: list(own.env.properties.agents) for name, own in groups_of(agent).items()}
+    require(then == now, f"the agent was saved with the groups {then}, and would have {now}: give the same again")
 
 
 def load_policy(
@@ -196,8 +230,8 @@ def load_policy(
     networks: Networks | None = None,
     task: int | None = None,
     prepare: Prepare = None,
-) -> Policy:
-    """The policy alone, which needs no environment. `path` is as for `load`.
+) -> Any:
+    """The policy alone, which needs no environment. `path` is as for `load`. With groups, index it by their names.
 
     Of a sequence of tasks, it is the one that plays `task`, counted from 0, or by default the latest.
     `prepare` is as for `load`. The agent that it gets has its networks and optimisers, and no environment.
@@ -212,11 +246,18 @@ def restore_policy(
     networks: Networks | None = None,
     task: int | None = None,
     prepare: Prepare = None,
-) -> Policy:
+) -> Any:
+    """A `Policy`, or `GroupPolicies`."""
     manifest = checkpoint.manifest
+    spaces = space_from_json(manifest["observation_space"]), space_from_json(manifest["action_space"])
+    if "groups" in manifest:
+        own, others = (group_checkpoints(checkpoint, player).items() for player in ("own", "saved"))
+        actors = {name: restore_policy(each, device, algo, networks, task, prepare) for name, each in own}
+        actors |= {name: restore_policy(each, device) for name, each in others}
+        agents = {name: tuple(group["agents"]) for name, group in manifest["groups"].items()}
+        return GroupPolicies(actors, agents, *spaces)
     algo = stored_algorithm(manifest, algo, to_train=False)
     config = stored_config(manifest, algo, to_train=False)
-    spaces = space_from_json(manifest["observation_space"]), space_from_json(manifest["action_space"])
     saved, own_class = policy_of_task(checkpoint.read("policy"), task), algo
 
     def make(runs_build: bool) -> Policy:
@@ -246,6 +287,7 @@ def restore_policy(
                 ) from None
             policy = make(runs_build=True)  # the user's `build` may change the policy
     policy.preprocessing = stored_preprocessing(manifest)
+    note_origin(policy, manifest, saved)
     return place(policy, resolve_device(device)).eval().requires_grad_(False)
 
 

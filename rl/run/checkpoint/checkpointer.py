@@ -67,21 +67,23 @@ class Checkpointer:
                 self._prune()
         self.saved_steps, self._saved_time, self._set_env_count = agent.steps, time.monotonic(), agent.set_env_count
 
-    def save_if_best(self, score: float) -> None:
+    def save_if_best(self, score: float, group: str = "") -> None:
         """Keep the agent as `out/best`, without its replay buffer, unless a higher score is there.
 
         The best of an earlier environment doesn't compete: it moves to `out/best-env1`, `out/best-env2` and so on.
+        A `group`'s score is kept apart, in `out/best/GROUP`.
         """
-        best, score = self._folder / "best", checked("score", score, float)
+        every_best, score = self._folder / "best", checked("score", score, float)
+        best = every_best / group
         with self._agent.data.collector.stopwatch.measure("logging"):
             require_in_place(self._folder, self._agent)
             try:
                 with contextlib.suppress(CheckpointError):
                     holder = open_checkpoint(best, only="policy").manifest
                     if not _is_same_env(holder, describe(self._agent)):
-                        names = (best.with_name(f"best-env{number}") for number in itertools.count(1))
+                        names = (every_best.with_name(f"best-env{number}") for number in itertools.count(1))
                         free = next(name for name in names if not name.exists())
-                        retry_while_held(lambda: best.rename(free))
+                        retry_while_held(lambda: every_best.rename(free))
                     elif holder.get("score", -math.inf) > score:
                         return
                 save_as(self._agent, best, False, ALONE, score=score)

@@ -28,6 +28,7 @@ from rl.errors import UsageError
 from rl.nn.architecture import Networks
 from rl.run.algorithms import BUILT_IN, AnyAgent, algorithm
 from rl.run.checkpoint.env_arguments import from_json, is_unsaved, to_json
+from rl.run.checkpoint.groups import describe_groups
 from rl.run.checkpoint.methods import algorithm_of, describe_method, with_stored_method
 
 # Their arguments name programs to start and hosts to send keys to.
@@ -58,6 +59,7 @@ def describe(agent: AnyAgent) -> dict[str, Any]:
         "custom_class": None if is_built_in else algo.__qualname__,
         "class_path": None if is_built_in else _path_of(algo),
         **describe_method(agent),
+        **describe_groups(agent, describe),
         "custom_policy": _policy_maker(type(agent)) is not _policy_maker(BUILT_IN.get(agent.name)),
         "custom_networks": [name for name, part in vars(agent.networks).items() if part is not None],
         "env": _describe_env(agent.env.source),

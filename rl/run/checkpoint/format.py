@@ -110,6 +110,8 @@ def find_checkpoint(path: PathLike, only: str | None = None) -> Checkpoint:
         raise CheckpointError(f"{folder} has no checkpoint yet: wait for one, or resume the run")
     if seeds := sorted(folder.glob("seed*/run.json")):
         raise UsageError(f"{folder} holds several runs: name one, such as {seeds[0].parent}")
+    if not candidates and folder.name == "best" and (groups := sorted(folder.glob(f"*/{MANIFEST}"))):
+        raise UsageError(f"{folder} holds the run at each group's best: name one, such as {groups[0].parent}")
     raise problems[0]
 
 

@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from rl.agent.agent import AnyAgent
+from rl.agent.groups import groups_of
 from rl.agent.state.saving import NOTES
 from rl.common.settings import Natural, checked
 from rl.common.validation import require, suggest
@@ -34,8 +35,8 @@ def find_method(name: str) -> type[Method]:
 
 
 def algorithm_of(agent: AnyAgent) -> type[AnyAgent]:
-    """The agent's class, without its method."""
-    return taken_apart(type(agent))[1]
+    """The agent's class, without its method or its groups."""
+    return taken_apart(type(next(iter(groups_of(agent).values()), agent)))[1]
 
 
 def describe_method(agent: AnyAgent) -> dict[str, Any]:

@@ -10,6 +10,7 @@ import torch
 from gymnasium import spaces
 
 from rl.agent.agent import AnyAgent
+from rl.agent.groups import groups_of
 from rl.agent.warm_start import describe_warm_start
 from rl.common.grids import grid_layout
 from rl.common.spaces import action_kinds, space_tree
@@ -31,11 +32,15 @@ COLLAPSED_SHARE = 0.01  # of a uniform choice's entropy
 COLLAPSED_GAUSSIAN = -2.5  # for each element: a spread of 0.02, where the bounds are -1 and 1
 
 
+def advisors_for(agent: AnyAgent) -> list["Advisor"]:
+    return [Advisor(own, name) for name, own in groups_of(agent).items()] or [Advisor(agent)]
+
+
 class Advisor:
     """Give it each collection's episodes with `add`, and each row of metrics with `look`."""
 
-    def __init__(self, agent: AnyAgent) -> None:
-        self._agent, self._settings = agent, vars(agent.config)
+    def __init__(self, agent: AnyAgent, group: str = "") -> None:
+        self._agent, self._settings, self._group = agent, vars(agent.config), group
         self._is_replay = agent.replays
         self._is_silent = agent.peers.rank > 0 or "noise_color" not in self._settings  # it never explores
         # Only a run that is seen from its start shows whether it has made progress.
@@ -59,7 +64,8 @@ class Advisor:
             self._returns_differ |= not math.isclose(episode.reward, self._first[0], rel_tol=1e-6)
 
     def look(self, row: Mapping[str, float]) -> None:
-        if self._is_silent:
+        row = {name.removeprefix(f"{self._group}/"): value for name, value in row.items()}
+        if self._is_silent or (self._group and "lr" not in row):  # that group is not learning
             return
         found = dict([*self._nothing_to_learn(), *self._collapse(row), *self._inputs(), *self._values(row)])
         if row.get("time_updating", 0.0) > 0.5:
@@ -72,7 +78,7 @@ class Advisor:
     def _say(self, topic: str, message: str) -> None:
         if topic not in self._said:
             self._said.add(topic)
-            warnings.warn(message, stacklevel=2)
+            warnings.warn(f"for the group {self._group}, " * bool(self._group) + message, stacklevel=2)
 
     def _large_pictures(self) -> Iterator[tuple[str, str]]:
         sizes = [grid_layout(leaf.shape)[1:3] for leaf in leaves(space_tree(self._space)) if image_axes(leaf)]
@@ -167,7 +173,8 @@ class Advisor:
 
     def _values(self, row: Mapping[str, float]) -> Iterator[tuple[str, str]]:
         scale = self._settings.get("reward_scale", 1.0)
-        is_scaled = self._settings.get("norm_rewards") or scale == "auto" or hasattr(self._agent, "return_scale")
+        is_scaled = any(map(self._settings.get, ("norm_rewards", "norm_values")))
+        is_scaled |= scale == "auto" or hasattr(self._agent, "return_scale")
         if is_scaled or "critic_loss" not in row:
             return
         value = math.sqrt(abs(row["critic_loss"]))

@@ -14,8 +14,9 @@ import numpy as np
 from gymnasium import spaces
 
 from rl.agent.defaults import for_lanes
+from rl.agent.groups import groups_of
 from rl.common.settings import Count, checked
-from rl.common.validation import import_extra
+from rl.common.validation import import_extra, require
 from rl.data.collect.episodes import Episode
 from rl.data.collect.measures import as_number, measure_of
 from rl.envs.recipe import EnvRecipe
@@ -53,7 +54,14 @@ class Logger:
         self.unseen_keys: list[str] = []
         """Info keys for `missing_key` to watch for."""
         self._infos_without: list[dict[str, Any]] = []
-        self._recent: deque[dict[str, float]] = deque(maxlen=for_lanes(RECENT_EPISODES, agent.env.num_envs))
+        count = for_lanes(RECENT_EPISODES, agent.env.num_envs)
+        named = {name: own.env.properties.agents for name, own in groups_of(agent).items()}
+        # By an agent's place in the game. Without groups, all are in the one that has no name.
+        self._groups = [name for each in agent.env.properties.agents for name in named if each in named[name]] or [""]
+        require(
+            not named or "group" not in self._info_keys, "the info key group is also a column of the log: rename it"
+        )
+        self._recent = {name: deque[dict[str, float]](maxlen=count) for name in self._groups}
         self._set_env_count = agent.set_env_count
         self._sums: defaultdict[str, float] = defaultdict(float)
         self._counts: Counter[str] = Counter()
@@ -82,13 +90,17 @@ class Logger:
         seconds["updating"] += self._earlier_seconds + started - sum(seconds.values())
         if self._set_env_count != self._agent.set_env_count:
             self._set_env_count = self._agent.set_env_count
-            self._recent.clear()
+            for recent in self._recent.values():
+                recent.clear()
             self.follow_env()
         for episode in self._agent.episodes:
             found = {key: value for key in self._info_keys if (value := measure_of(episode.info, key)) is not None}
-            self._recent.append(self._figures_of(episode, found))
+            group = self._groups[episode.lane % len(self._groups)]
+            self._recent[group].append(self._figures_of(episode, found))
             if self._episodes:
-                self._episodes.write(episode.reward, episode.length, {**episode.info, **found})
+                self._episodes.write(
+                    episode.reward, episode.length, {**episode.info, **found} | ({"group": group} if group else {})
+                )
             if self.unseen_keys:
                 self.unseen_keys = missing_keys(self._agent.env, self.unseen_keys, [episode.info])
                 self._infos_without.append(episode.info)
@@ -171,7 +183,7 @@ class Logger:
         self._episodes = EpisodeLog(
             folder / "monitor.csv",
             env_id=agent.env.source.id if isinstance(agent.env.source, EnvRecipe) else None,
-            info_keys=self._info_keys,
+            info_keys=["group"] * bool(self._groups[0]) + self._info_keys,
             keep=bookmark["episode_rows"],
             until=bookmark.get("latest_episode", ()),
             mark=bookmark.get("episode_mark"),
@@ -195,7 +207,8 @@ class Logger:
             self._bookmark["figures"] = {
                 "at": moment_of(self._agent),
                 "written_steps": self._written_steps,
-                "recent": list(self._recent),
+                "recent": list(self._recent.get("", ())),
+                "recent_of_groups": {name: list(recent) for name, recent in self._recent.items() if name},
                 # As text, because JSON has no infinity.
                 "sums": {name: [repr(total), self._counts[name]] for name, total in self._sums.items()},
                 "actions": [[int(action), int(count)] for action, count in self._action_counts.items()],
@@ -209,7 +222,8 @@ class Logger:
 
     def _take_figures(self, figures: Mapping[str, Any]) -> None:
         self._written_steps = figures["written_steps"]
-        self._recent.extend(figures["recent"])
+        for name, recent in self._recent.items():
+            recent.extend(figures["recent_of_groups"][name] if name else figures["recent"])
         for name, (total, count) in figures["sums"].items():
             self._sums[name], self._counts[name] = float(total), count
         self._action_counts.clear()
@@ -227,15 +241,18 @@ class Logger:
 
     def _episode_means(self) -> dict[str, float]:
         names = "episode_reward", "episode_length", *(f"info_{key}" for key in self._info_keys)
-        columns = {name: [figures[name] for figures in self._recent if name in figures] for name in names}
-        if any("success_rate" in figures for figures in self._recent):
-            columns["success_rate"] = [figures.get("success_rate", 0.0) for figures in self._recent]
+        columns: dict[str, list[float]] = {}
+        for group, recent in self._recent.items():
+            prefix = group and f"{group}/"
+            columns |= {prefix + name: [figures[name] for figures in recent if name in figures] for name in names}
+            if any("success_rate" in figures for figures in recent):
+                columns[f"{prefix}success_rate"] = [figures.get("success_rate", 0.0) for figures in recent]
         return {name: sum(values) / len(values) for name, values in columns.items() if values}
 
     def _action_shares(self) -> dict[str, float]:
         space, counts = self._agent.env.single_action_space, self._action_counts
         total, shares = sum(counts.values()), {}
-        if total and isinstance(space, spaces.Discrete) and space.n <= MOST_LOGGED_ACTIONS:
+        if total and not self._groups[0] and isinstance(space, spaces.Discrete) and space.n <= MOST_LOGGED_ACTIONS:
             shares = {
                 f"action_{action}": counts[action] / total for action in range(space.start, space.start + space.n)
             }

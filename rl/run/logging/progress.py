@@ -13,6 +13,7 @@ import torch
 from tqdm import TqdmWarning
 
 from rl.agent.compiled import compiler_of
+from rl.agent.groups import groups_of
 from rl.eval.measures import training_column
 from rl.run.algorithms import AnyAgent
 from rl.run.logging.logs import time_shares
@@ -28,6 +29,8 @@ class ProgressBar:
 
     def __init__(self, agent: AnyAgent, steps: int, metric: str = "return") -> None:
         self._agent, self._steps, self._labels = agent, steps, {training_column(metric): metric} | SHOWN
+        for group in groups_of(agent):
+            self._labels[f"{group}/{training_column(metric)}"] = group
         self._first_steps, self._started = agent.steps, time.monotonic()
         self._shown: Mapping[str, float] | None = None
         threads = torch.get_num_threads()
