@@ -41,7 +41,7 @@ class Case(NamedTuple):
 CASES = [
     Case("mpe2", f"ppo mpe/simple_spread_v4 --num-envs 2 --workers 2 {SHORT}"),
     Case("mpe2", f"sac mpe2.simple_spread_v4:parallel_env --env-arg continuous_actions=true {SHORT}"),
-    Case("mpe2", "ppo mpe/simple_tag_v4", "pad_observations_v0"),
+    Case("mpe2", f"ppo mpe/simple_tag_v4 {SHORT}"),
     Case("pettingzoo", f"ppo butterfly/knights_archers_zombies_v11 {SHORT}"),
     Case("pettingzoo", f"ppo butterfly/cooperative_pong_v6 --resize 36 36 --grayscale --frame-stack 2 {SHORT}"),
     Case("pettingzoo", f"ppo sisl/multiwalker_v10 {SHORT}"),

@@ -20,6 +20,7 @@ from rl.agent.core import AgentCore, ConfigT
 from rl.agent.core import PolicyT as PolicyT
 from rl.agent.defaults import as_shown, fitted_to_env
 from rl.agent.demos import DemosLike, attach_demos
+from rl.agent.groups import has_groups, split_into_groups
 from rl.agent.optimizers import check_optimizer_settings, make_adam, optimizers_of, warn_of_no_gradients
 from rl.agent.randomness import GlobalRandomState
 from rl.agent.schedules import current_value
@@ -90,6 +91,9 @@ class Agent(AgentCore[ConfigT, PolicyT]):
             if config.bfloat16 == "auto":
                 has_cnn = has_image_encoder(self.env.single_observation_space, config, self.networks)
                 config = self.config = dataclasses.replace(config, bfloat16=has_cnn and has_bfloat16(self.device))
+            if has_groups(self):
+                split_into_groups(self, demos)
+                return
             # Modules draw their first weights from the global generator.
             with torch.random.fork_rng(devices=[]), networks_within_memory():
                 torch.default_generator.manual_seed(int(np.random.SeedSequence(self.seed).generate_state(1)[0]))

@@ -18,7 +18,7 @@ from rl.nn.optimizer import Adam, add_minimize, follows_schedule
 SHAPE_THE_NETWORKS = (
     *("hidden", "layer_norm", "image_features", "share_encoder", "norm_obs", "critic_only"),
     *("memory", "memory_size", "dueling", "code_grids", "cameras", "quantiles", "action_range"),
-    *("central_critic", "agent_ids", "norm_values"),
+    *("central_critic", "agent_ids", "norm_values", "groups"),
 )
 KEPT_BY_THE_DATA = {
     *("gamma", "lambda_", "batch_size", "rollout_length", "norm_advantages", "norm_rewards", "episodes_per_update"),

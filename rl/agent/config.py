@@ -31,6 +31,10 @@ class AgentConfig(NetworkConfig):
     """Obey the environment's action masks. An algorithm that can't refuses such an environment unless this is off."""
     agent_ids: bool = False
     """In a game, tell each agent which of those that share its policy it is."""
+    groups: tuple[str, ...] = ()
+    """In a game, a policy for each of these, as in hunters=wolf_*+dog. Agents whose spaces differ get that anyway."""
+    frozen_groups: tuple[str, ...] = ()
+    """Groups that play with their policies as they are, and learn nothing."""
     demos_from_other_env: bool = False
     """Accept demos recorded under another id, with other arguments, or with rewards clipped where ours aren't."""
     compile: bool = False

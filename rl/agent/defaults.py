@@ -12,6 +12,7 @@ from rl.common.added_inputs import STATE, added_part, without_added
 from rl.common.settings import LinearSchedule
 from rl.common.spaces import Space, nbytes
 from rl.envs.multi_agent.added_inputs import with_added_inputs
+from rl.envs.multi_agent.unlike_agents import own_part, parts_of
 from rl.envs.vector.base import VecEnv
 from rl.envs.vector.batched import BatchedVecEnv
 from rl.nn.encoders import has_image
@@ -43,7 +44,9 @@ def as_shown(env: VecEnv, config: AgentConfig) -> VecEnv:
 def fitted_to_env(config: Config, env: VecEnv) -> Config:
     """The result has no setting left open."""
     if not config.critic_only:
-        config = config.with_defaults(critic_only=privileged_keys(without_added(env.single_observation_space)))
+        whole, parts = without_added(env.single_observation_space), parts_of(env)
+        found = {key for place in range(len(parts) or 1) for key in privileged_keys(own_part(whole, parts, place))}
+        config = config.with_defaults(critic_only=tuple(sorted(found)))
     hidden = [key for key in config.critic_only if key != STATE]
     hidden += [STATE] if added_part(env.single_observation_space, STATE) else []
     config = dataclasses.replace(config, critic_only=tuple(hidden)).with_open(config.open_settings)

@@ -9,7 +9,7 @@ from typing import Any
 
 from rl.algos.discrete_sac import DiscreteSAC
 from rl.algos.sac import SAC
-from rl.cli import arguments, choosing, starting
+from rl.cli import arguments, choosing, players, starting
 from rl.cli.quoting import path_argument
 from rl.common.settings import checked, setting_to_json
 from rl.common.validation import require
@@ -76,6 +76,7 @@ def go_on(args: argparse.Namespace) -> int:
     given = {"steps": steps, "threads": args.threads, "device": device != "auto" and device, "env": args.env}
     given["algo"] = ":" in args.algo and args.algo
     words = [f"--{name}={value}" for name, value in given.items() if value] + arguments.env_arg_flags(asked["args"])
+    words += players.flags_of(args)
     own = argparse.Namespace(argv=args.argv, results=args.results, slurm=vars(args).get("slurm"))
     resume = args.commands.choices["resume"].parse_args([path_argument(args.out), *words], own)
     return int(resume.run(resume))
@@ -91,8 +92,7 @@ def _as_stored(run: Mapping[str, Any], asked: Mapping[str, Any]) -> dict[str, An
 
 def _has_reached_target(folder: Path) -> bool:
     with contextlib.suppress(UsageError, IndexError):
-        return bool(
-            read_metrics(folder / "metrics.csv").numbers("eval_reward")[-1]
-            >= read_run(folder)["train"]["target_reward"]
-        )
+        table, target = read_metrics(folder / "metrics.csv"), read_run(folder)["train"]["target_reward"]
+        sides = [column.removesuffix("lr") for column in table.columns if column.endswith("/lr")]  # groups that learn
+        return all(table.numbers(f"{side}eval_reward")[-1] >= target for side in sides or [""])
     return False

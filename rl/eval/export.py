@@ -24,6 +24,7 @@ from rl.eval.export_preprocessing import FrameStack, action_scaling, picture_cha
 from rl.files.atomic import atomic_file
 from rl.files.text import PathLike
 from rl.nn.compile_wrappers import uncompiled, without_compile_wrappers
+from rl.nn.group_policies import GroupPolicies
 from rl.nn.policies import Policy
 
 ATARI = (
@@ -40,7 +41,7 @@ MEANINGS = {
 }
 
 
-def export_policy(policy: Policy, outfile: PathLike, *, preprocess: bool = True) -> dict[str, Any]:
+def export_policy(policy: Policy | GroupPolicies, outfile: PathLike, *, preprocess: bool = True) -> dict[str, Any]:
     """Write the deterministic policy for `torch.export.load` (`.pt2`), or as ONNX (`.onnx`).
 
     It takes the environment's own observations and gives its own actions: the run's preprocessing is inside, unless
@@ -51,8 +52,13 @@ def export_policy(policy: Policy, outfile: PathLike, *, preprocess: bool = True)
     ONNX has an input or an output for each leaf, as `obs.key` and `action.key`. The `critic_only` keys are not
     inputs, and a mask at `obs["action_mask"]` is not given twice.
 
-    Returns the description of the inputs and outputs that the file holds.
+    Returns the description of the inputs and outputs that the file holds. Groups get a file each, such as
+    `policy.prey.pt2`, and then the descriptions are by file.
     """
+    if isinstance(policy, GroupPolicies):
+        files = {Path(outfile).with_suffix(f".{name}{Path(outfile).suffix}"): own for name, own in policy.items()}
+        policies = {file: own for file, own in files.items() if isinstance(uncompiled(own), Policy)}  # no script
+        return {str(file): export_policy(own, file, preprocess=preprocess) for file, own in policies.items()}
     policy = uncompiled(policy)
     require(isinstance(policy, Policy), f"policy must be a policy, such as agent.policy, not {type(policy).__name__}")
     suffix = Path(outfile).suffix.lower()

@@ -11,6 +11,7 @@ from typing import Any, Self
 from torch import Tensor
 
 from rl.agent.compiled import compiler_of
+from rl.agent.groups import groups_of
 from rl.common.settings import Count, checked
 from rl.common.validation import require
 from rl.nn.actor_critic import ActorCritic
@@ -25,6 +26,7 @@ MOST_STEPS_OWED = 1000.0  # a learner that fell behind makes up for no more than
 
 def require_background_works(agent: AnyAgent) -> None:
     require(agent.peers.size == 1, "ranks must update together: turn off background")
+    require(not groups_of(agent), "groups must update together: turn off background")
     require(agent.device.type != "mps", "two threads on MPS can crash torch: turn off background, or use the CPU")
 
 

@@ -63,6 +63,10 @@ def init_from(
         source = restore_policy(checkpoint, agent.device, algo, networks, prepare=prepare)
         name, origin = f"{run} ({manifest['algo']})", os.path.abspath(checkpoint.folder)
     policy = agent.policy
+    require(
+        isinstance(policy, Policy) and isinstance(source, Policy),
+        "a run with groups can't start from another, or start one: resume it, or let it play a group with --player",
+    )
     require_same_spaces((source.observation_space, source.action_space), agent.env)
     remarks = [f"took the {copy_actor(policy, source, name)} of {name}"]
     policy.normalizer.unscale_constants()

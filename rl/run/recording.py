@@ -21,6 +21,7 @@ from rl.data.demos.minari_format import LONGEST_EPISODE, DatasetWriter, holds_a_
 from rl.data.demos.provenance import EnvProvenance
 from rl.data.step import Step
 from rl.envs.ensure import EnvLike, ensure_vec_env
+from rl.envs.multi_agent.unlike_agents import parts_of
 from rl.envs.vector.base import Info, VecEnv
 from rl.envs.vector.local import LocalVecEnv
 from rl.eval.evaluate import playing
@@ -74,6 +75,7 @@ def collect_demos(
 
 @contextlib.contextmanager
 def open_recorder(folder: Path, env: VecEnv, from_other_env: bool) -> Iterator["Recorder"]:
+    require(not parts_of(env), "a dataset has one pair of spaces, but this game's agents have different ones")
     require(not folder.is_file(), f"{folder} is a file: a dataset needs a folder")
     require(not (folder / RUN_FILE).exists(), f"{folder} holds a run: give the dataset a folder of its own")
     with locked(folder):

@@ -1,5 +1,6 @@
 """The central critic, value normalisation and agent ids."""
 
+import types
 import warnings
 
 import numpy as np
@@ -25,6 +26,15 @@ class Timed(Shifts):
 class Stateless(Shifts):
     def state(self):
         raise NotImplementedError
+
+
+class Shadowed(Shifts):
+    """As rps, which keeps a dict named `state` below its wrappers."""
+
+    unwrapped = property(lambda self: self.__dict__.setdefault("inner", types.SimpleNamespace(state={})))
+
+    def state(self):
+        return self.unwrapped.state()
 
 
 class Roles:
@@ -66,7 +76,9 @@ def test_the_critic_sees_the_state_of_each_step(workers):
     assert batch["obs"]["@agent_id"].tolist() == batch["agent"].tolist() == [0, 0, 0, 1, 1, 2, 2]
 
 
-@pytest.mark.parametrize(("env", "setting"), [(Shifts, True), (Stateless, True), (Timed, "observations")])
+@pytest.mark.parametrize(
+    ("env", "setting"), [(Shifts, True), (Stateless, True), (Shadowed, True), (Timed, "observations")]
+)
 def test_without_a_state_it_sees_the_observations_of_those_who_are_there(env, setting):
     batch = one_game(env, central_critic=setting)
     *each, present = batch["obs"]["@critic"]

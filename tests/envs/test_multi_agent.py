@@ -205,8 +205,6 @@ def test_only_games_that_were_made_here_are_closed():
 @pytest.mark.parametrize(
     ("env", "message"),
     [
-        (shifts(action_space=lambda self, agent: spaces.Discrete(len(agent))), "late has .*4.* and early has .*5"),
-        (shifts(observation_space=lambda self, agent: spaces.Discrete(len(agent))), "pad_observations_v0"),
         (shifts(__init__=lambda self: None), "no possible_agents"),
         ([lambda: Shifts({"a": []}), lambda: Shifts({"b": []})], "the same agents"),
         ([Shifts, Counter], "the same spaces"),

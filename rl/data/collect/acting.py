@@ -22,7 +22,7 @@ def parameters_of(function: Callable[..., Any]) -> Mapping[str, inspect.Paramete
 def needs_state(function: Callable[..., Any]) -> bool:
     """Whether `function` can't be called without a recurrent state after its observations."""
     positional = [item for item in parameters_of(function).values() if item.kind <= item.POSITIONAL_OR_KEYWORD]
-    by_name = "action_mask", "deterministic", "generator"
+    by_name = "action_mask", "deterministic", "generator", "agent_id"
     return sum(item.default is item.empty and item.name not in by_name for item in positional) > 1
 
 

@@ -11,6 +11,7 @@ import numpy as np
 from rl.common.spaces import Space
 from rl.common.tree import Tree
 from rl.common.validation import require
+from rl.envs.multi_agent.unlike_agents import PARTS, AmongUnlike, find_parts
 from rl.envs.vector.base import Info, Outcome, Ownership
 from rl.envs.wrappers.encodable import only_encodable
 from rl.envs.wrappers.layers import layers
@@ -46,22 +47,11 @@ def is_turn_based(env: Any) -> bool:
     return is_multi_agent(env) and hasattr(env, "agent_iter")
 
 
-def shared_spaces(env: Any) -> tuple[Space, Space]:
-    """The observation space and the action space that every agent has."""
-    agents = getattr(env, "possible_agents", None)
+def spaces_of_agents(env: Any) -> list[tuple[Space, Space]]:
+    """Each agent's observation space and action space."""
+    agents = getattr(env, "possible_agents", ())
     require(agents, f"{env} has no possible_agents: list there every agent that can ever take part")
-    assert agents is not None
-    for kind, space_of, padding in (
-        ("observation", env.observation_space, "pad_observations_v0"),
-        ("action", env.action_space, "pad_action_space_v0"),
-    ):
-        first = space_of(agents[0])
-        if others := [agent for agent in agents if space_of(agent) != first]:
-            raise UsageError(
-                f"the agents share one policy, so they need the same {kind} space, but {agents[0]} has {first} and "
-                f"{others[0]} has {space_of(others[0])}: make them equal in a factory, as supersuit.{padding} does"
-            )
-    return env.observation_space(agents[0]), env.action_space(agents[0])
+    return [(env.observation_space(agent), env.action_space(agent)) for agent in agents]
 
 
 class ParallelGame(gym.Env[Any, Any]):
@@ -74,13 +64,17 @@ class ParallelGame(gym.Env[Any, Any]):
     def __init__(self, env: Any, preprocess: Preprocessing | None = None, time_limit: int | None = None) -> None:
         _require_simultaneous_moves(env)
         require(not _has_wrapper(env, "black_death_par"), BLACK_DEATH)
-        observation_space, action_space = shared_spaces(env)
+        own_spaces = spaces_of_agents(env)
         self.env, self.agents, self.time_limit = env, tuple(env.possible_agents), time_limit
         self._rl_ownership = Ownership.shared_with(env)
-        self._seats = [_Seat(observation_space, action_space) for _ in self.agents]
+        self._seats = [_Seat(*own) for own in own_spaces]
         self.views = [only_encodable(preprocess(seat) if preprocess else seat) for seat in self._seats]
-        self.observation_space, self.action_space = self.views[0].observation_space, self.views[0].action_space
         self.metadata = dict(getattr(env, "metadata", None) or {})
+        if parts := find_parts(self.agents, own_spaces):
+            views = {part.key: view for part, view in zip(parts, self.views, strict=True)}
+            self.views = [AmongUnlike(view, part.key, views) for part, view in zip(parts, self.views, strict=True)]
+            self.metadata[PARTS] = parts
+        self.observation_space, self.action_space = self.views[0].observation_space, self.views[0].action_space
         self.render_mode = render_mode_of(env)
         self._places = {agent: place for place, agent in enumerate(self.agents)}
         self._age, self._have_acted = 0, set[Any]()
@@ -146,6 +140,10 @@ class ParallelGame(gym.Env[Any, Any]):
             state = self.state()
         except NotImplementedError:
             return None
+        except TypeError:
+            if callable(getattr(self.env, "unwrapped", self.env).state):
+                raise
+            return None  # some of PettingZoo's games keep a dict under that name, below their wrappers
         if isinstance(declared := getattr(self.env, "state_space", None), gym.Space):
             return declared
         require(np.asarray(state).dtype.kind in "biuf", f"the state() of {self.env} is no array: give it a state_space")

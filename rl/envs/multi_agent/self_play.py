@@ -9,7 +9,7 @@ import torch
 from rl.common.spaces import flat_mask
 from rl.common.tree import Tree
 from rl.common.validation import require
-from rl.envs.multi_agent.parallel_game import is_turn_based, render_mode_of, shared_spaces
+from rl.envs.multi_agent.parallel_game import is_turn_based, render_mode_of, spaces_of_agents
 from rl.envs.registry import find_game
 from rl.envs.vector.base import Info, Outcome, Ownership
 from rl.envs.wrappers.actions import random_legal_action
@@ -54,7 +54,14 @@ class SelfPlay(gym.Env[Any, Any]):
         self.game, self.opponent = game, opponent
         self.seat: Any = None
         """The agent's name in the game under way."""
-        self.observation_space, self.action_space = shared_spaces(game)
+        first, *others = spaces_of_agents(game)
+        for agent, own in zip(game.possible_agents[1:], others, strict=True):
+            require(
+                own == first,
+                f"one policy plays every seat, but {game.possible_agents[0]} has the spaces {first} and {agent} has "
+                f"{own}: make them equal in a factory, as supersuit's pad_observations_v0 and pad_action_space_v0 do",
+            )
+        self.observation_space, self.action_space = first
         self.metadata, self.render_mode = dict(getattr(game, "metadata", {})), render_mode_of(game)
         self._rl_ownership = Ownership.shared_with(game)
         self._sampler = copy.deepcopy(self.action_space)

@@ -47,7 +47,7 @@ def survey(env: VecEnv, *, may_time: bool, masks: bool) -> Survey:
         while not (may_time and rewards and time.monotonic() - began > MOST_SECONDS):
             before, count = seconds["environment"], agent.collect()
             costs.append((seconds["environment"] - before) / count)
-            rewards.append(to_numpy(agent.data.storage.batch["reward"]).ravel())
+            rewards.append(to_numpy(agent.data.some_steps(count)["reward"]).ravel())
             episodes += agent.episodes
             each_lane = STEPS_AT_A_TIME * len(rewards)
             if each_lane >= MOST_STEPS or (len(episodes) >= EPISODES * env.copies and agent.steps >= FEWEST_STEPS):

@@ -8,7 +8,6 @@ import rl
 from rl.algos.ppo import PPO, PPOConfig
 from rl.algos.sac import SAC, SACConfig
 from rl.envs import ensure_vec_env
-from rl.errors import UsageError
 
 PPO_CONFIG = PPOConfig(hidden=(8,), rollout_length=4, batch_size=8, epochs=1, stagger_episodes=True)
 SAC_CONFIG = SACConfig(hidden=(8,), learning_starts=12, batch_size=4, buffer_size=600, update_period=4)
@@ -67,6 +66,8 @@ def test_discrete_actions_and_no_time_limit():
     assert agent.collect() == 24 and agent.policy.action_space.n == 9 and agent.env.time_limit == 200
 
 
-def test_agents_that_differ_are_refused():
-    with pytest.raises(UsageError, match="need the same observations"):
-        PPO(vmas.make_env("simple_tag", 2, max_steps=5))
+def test_agents_that_differ_get_a_policy_for_each_group():
+    agent = PPO(vmas.make_env("simple_tag", 2, max_steps=5), PPO_CONFIG, seed=0)
+    agent.collect()
+    shapes = {name: own.data.storage.batch["obs"].shape[1] for name, own in agent.groups.items()}
+    assert shapes == {"adversary": 16, "agent": 14}

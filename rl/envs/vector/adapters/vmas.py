@@ -6,11 +6,13 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
+from gymnasium import spaces
 from torch import Tensor
 
 from rl.common.spaces import Space, space_from_json, space_to_json
 from rl.common.tree import Tree, tree_map
 from rl.common.validation import require
+from rl.envs.multi_agent.unlike_agents import PARTS, find_parts, own_part
 from rl.envs.vector.adapters import vmas_state
 from rl.envs.vector.adapters.simulator import SimulatorVecEnv, set_for_now
 from rl.envs.vector.base import EnvProperties, Info
@@ -32,10 +34,12 @@ class VmasVecEnv(SimulatorVecEnv):
         if env.max_steps is None:
             message = f"this VMAS environment has no max_steps, so its episodes are cut off after {DEFAULT_TIME_LIMIT}"
             warnings.warn(f"{message} steps: give vmas.make_env a max_steps that suits the scenario", stacklevel=1)
+        own = list(zip(self._spaces(env.observation_space), self._spaces(env.action_space), strict=True))
+        parts = self._parts = find_parts(self._names, own)
         properties = EnvProperties(
-            self._shared_space(env.observation_space, "observations"),
-            self._shared_space(env.action_space, "actions"),
-            {"render_fps": 1 / env.world.dt},
+            spaces.Dict({part.key: part.observation_space for part in parts}) if parts else own[0][0],
+            spaces.Dict({part.key: part.action_space for part in parts}) if parts else own[0][1],
+            {"render_fps": 1 / env.world.dt} | ({PARTS: parts} if parts else {}),
             "rgb_array",
             device=torch.device(env.device),
             agents=self._names,
@@ -50,11 +54,10 @@ class VmasVecEnv(SimulatorVecEnv):
 
     def step_all(self, actions: Tree, info_keys: Sequence[str] = ()) -> Outcomes:
         env, width = self.env, len(self._names)
+        moves = [own_part(actions, self._parts, at).reshape(self._worlds, width, -1)[:, at] for at in range(width)]
         with self._in_our_terms():
-            obs, reward, terminated, truncated, infos = env.step(
-                list(actions.reshape(self._worlds, width, -1).unbind(1))
-            )
-            final_obs = obs = self._as_lanes(obs)
+            obs, reward, terminated, truncated, infos = env.step(moves)
+            final_obs = obs = self._observations(obs)
             ended = terminated | truncated
             if worlds := ended.nonzero()[:, 0].tolist():
                 obs = tree_map(lambda new, old: _where(ended, new, old), self._restart(worlds), final_obs)
@@ -77,15 +80,15 @@ class VmasVecEnv(SimulatorVecEnv):
 
     def _reset(self, seed: int | None) -> tuple[Tree, Info]:
         with self._in_our_terms():
-            return self._as_lanes(self.env.reset(seed=seed)), {}
+            return self._observations(self.env.reset(seed=seed)), {}
 
     def _restart(self, worlds: list[int]) -> Tree:
         """Returns the observations of all lanes."""
         if len(worlds) == self._worlds:
-            return self._as_lanes(self.env.reset())
+            return self._observations(self.env.reset())
         for world in worlds[:-1]:
             self.env.reset_at(world, return_observations=False)
-        return self._as_lanes(self.env.reset_at(worlds[-1]))
+        return self._observations(self.env.reset_at(worlds[-1]))
 
     def _frame(self) -> Any:
         try:
@@ -108,6 +111,13 @@ class VmasVecEnv(SimulatorVecEnv):
         finally:
             self._random_state, shared[:] = list(shared), others
 
+    def _observations(self, by_agent: Sequence[Tree]) -> Tree:
+        if self._parts:
+            named = [{part.key: own} for part, own in zip(self._parts, by_agent, strict=True)]
+            blank = tree_map(torch.zeros_like, {key: own for each in named for key, own in each.items()})
+            by_agent = [blank | each for each in named]
+        return self._as_lanes(by_agent)
+
     def _as_lanes(self, by_agent: Sequence[Tree]) -> Tree:
         return tree_map(lambda *parts: torch.stack(parts, dim=1).flatten(0, 1).detach(), *by_agent)
 
@@ -121,17 +131,10 @@ class VmasVecEnv(SimulatorVecEnv):
             and parts[0].shape[:1] == (self._worlds,)
         }
 
-    def _shared_space(self, by_agent: Any, role: str) -> Space:
+    def _spaces(self, by_agent: Any) -> list[Space]:
         parts = by_agent.spaces
         own = [parts[name] for name in self._names] if isinstance(parts, dict) else parts
-        first, *others = [space_from_json(space_to_json(space)) for space in own]
-        for name, other in zip(self._names[1:], others, strict=True):
-            require(
-                other == first,
-                f"one policy plays all of VMAS's agents, so they need the same {role}, but {self._names[0]} has "
-                f"{first} and {name} has {other}: choose a scenario whose agents are alike",
-            )
-        return first
+        return [space_from_json(space_to_json(space)) for space in own]
 
 
 def _where(worlds: Tensor, new: Tensor, old: Tensor) -> Tensor:
