@@ -5,6 +5,7 @@ import atexit
 import functools
 import os
 import re
+import signal
 import sys
 import warnings
 from collections.abc import Sequence
@@ -14,7 +15,7 @@ import torch
 from tqdm import tqdm
 
 from rl import __version__
-from rl.cli import demonstrations, games, inspection, resuming, sequences, training
+from rl.cli import comparing, demonstrations, games, inspection, resuming, sequences, submitting, training, tuning
 from rl.cli.arguments import Parser
 from rl.cli.output import divert_stdout, results_stream
 from rl.envs.ensure import simulators_made_once
@@ -31,7 +32,7 @@ def make_parser() -> Parser:
     parser = Parser(prog="rl", description="Reinforcement learning in pure PyTorch.")
     parser.add_argument("--version", action="version", version=f"plain-rl {__version__}")
     commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
-    for module in training, resuming, sequences, inspection, demonstrations, games:
+    for module in training, resuming, sequences, comparing, tuning, inspection, demonstrations, games:
         module.add_commands(commands)
     return parser
 
@@ -44,16 +45,19 @@ def main(argv: Sequence[str] | None = None) -> int:
         sys.path.append(os.getcwd())  # for module:factory; last, so that no file here hides an installed one
     is_job = STOP_AT_END_OF_INPUT in os.environ
     stop_with_parent()
+    if is_job and sys.platform != "win32":
+        signal.signal(signal.SIGUSR2, signal.SIG_IGN)  # Slurm's warning is for the parent, which then stops this
     with warnings.catch_warnings():
         warnings.showwarning = functools.partial(_show_warning, set())
         try:
             args, rest = make_parser().parse_known_args(argv)
-            if rest and args.run not in (training.train, sequences.sequence):
+            if rest and args.run not in (training.train, sequences.sequence, tuning.run):
                 raise UsageError(f"unrecognized arguments: {' '.join(rest)}: see rl {argv[0]} --help")
             args.argv, args.rest = argv, rest
             with results_stream() as args.results, simulators_made_once():
                 status = _run(args)
-            return 0 if status == STOPPED and not (is_job or vars(args).get("resume")) else status
+            tells_stop = is_job or args.run is tuning.run or vars(args).get("resume")
+            return 0 if status == STOPPED and not tells_stop else status
         except UsageError as error:
             return _fail(error, 2)
         except (EnvError, DivergenceError, OSError) as error:
@@ -67,7 +71,8 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 def _run(args: argparse.Namespace) -> int:
     try:
-        return int(args.run(args) or 0)
+        is_submitted = vars(args).get("slurm") is not None and args.run is not tuning.run
+        return submitting.on_slurm(args) if is_submitted else int(args.run(args) or 0)
     except SystemExit as stop:
         raise exited(stop) from stop
     except (MemoryError, RuntimeError) as error:

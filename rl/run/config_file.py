@@ -1,12 +1,15 @@
-"""A run's settings in a TOML file: the agent's at the top, then the tables [env] and [train]."""
+"""A run's settings in a TOML file: the agent's at the top, then the tables [env], [train] and [search]."""
 
+import json
 from collections.abc import Collection, Mapping
 from typing import Any, NamedTuple
 
 from rl.common.settings import Count, Natural, Settings, checked
+from rl.common.typed_values import TYPE
 from rl.common.validation import require, suggest
 from rl.envs.recipe import EnvRecipe
 from rl.errors import UsageError
+from rl.files.atomic import atomic_file
 from rl.files.text import PathLike, read_toml
 from rl.run.train_config import TrainConfig
 
@@ -31,8 +34,40 @@ def read_config(path: PathLike | None, agent_config: type[Settings] | None) -> C
         raise UsageError(f"{path}: {error}") from None
 
 
+def read_search(path: PathLike | None) -> dict[str, Any]:
+    search = {} if path is None else read_toml(path).get("search")
+    return _with_field_names(search) if isinstance(search, dict) else {}
+
+
+def write_config(path: PathLike, settings: Mapping[str, Any]) -> None:
+    """`settings` are JSON values, for any of the file's places."""
+    top, env, train = list[str](), ["", "[env]"], ["", "[train]"]
+    for name, value in settings.items():
+        place = env if name in EnvRecipe.__dataclass_fields__ else train if name in vars(TrainConfig()) else top
+        place.append(f"{name} = {_as_toml(value)}")
+    with atomic_file(path) as partial:
+        partial.write_text("\n".join([*top, *env * (len(env) > 2), *train * (len(train) > 2), ""]), encoding="utf-8")
+
+
+def fits_in_file(stored: Any) -> bool:
+    """Whether TOML has the type of an environment's stored argument."""
+    if isinstance(stored, dict):
+        return TYPE not in stored and all(map(fits_in_file, stored.values()))
+    return all(map(fits_in_file, stored)) if isinstance(stored, list) else stored is not None
+
+
+def _as_toml(value: Any) -> str:
+    if isinstance(value, dict):
+        return "{ " + ", ".join(f"{_as_toml(key)} = {_as_toml(item)}" for key, item in value.items()) + " }"
+    if isinstance(value, list):
+        return "[" + ", ".join(map(_as_toml, value)) + "]"
+    return json.dumps("none" if value is None else value, ensure_ascii=False).replace("\x7f", "\\u007f")
+
+
 def _split(document: Mapping[str, Any], agent_config: type[Settings] | None) -> ConfigFile:
     top = _with_field_names(document)
+    if isinstance(top.get("search"), dict):  # else it may be a setting of the user's
+        del top["search"]
     tables = top.pop("env", {}), top.pop("train", {})
     require(all(isinstance(table, dict) for table in tables), "env and train must be tables, as in [env]")
     env, train = map(_with_field_names, tables)

@@ -13,8 +13,8 @@ import pytest
 import rl
 from rl.algos.dqn import DQN
 from rl.errors import UsageError
-from rl.run import launch
 from rl.run.algorithms import ALGORITHMS
+from rl.study import jobs
 from tests.run.support import (
     TINY_PPO,
     WALK,
@@ -205,7 +205,7 @@ def test_stored_arguments_that_reach_outside_are_not_used_unless_given_again(com
 
 
 def with_one_core(*words):
-    launch.available_cores = lambda: 1
+    jobs.available_cores = lambda: 1
     run_command(*words)
 
 
@@ -218,7 +218,8 @@ def test_seeds_stop_together_and_resume_with_those_that_had_not_begun(command, m
     assert "error" not in Path("log").read_text() and not Path("run/seed7/checkpoints").exists()
 
     steps = checkpoint_steps("run/seed4")[-1] // 16 * 16 + 32  # a busy machine may stop it in mid-rollout
-    lines = command(*printed_command(mistake("resume", "run", "--steps", steps))).out.splitlines()
+    *lines, answer = command(*printed_command(mistake("resume", "run", "--steps", steps))).out.splitlines()
+    assert answer.startswith("ppo: return ") and "mean of 2 runs, which are too few" in answer
     assert sorted(line.partition(";")[0] for line in lines) == [f"run/seed{seed}: {steps:,} steps" for seed in (4, 7)]
     command(*words, "--steps", steps, "--seed", 7, "--out", "alone")
     assert same_weights("run/seed7", "alone") and not same_weights("run/seed4", "alone")
