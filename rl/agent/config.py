@@ -38,7 +38,7 @@ class AgentConfig(NetworkConfig):
     demos_from_other_env: bool = False
     """Accept demos recorded under another id, with other arguments, or with rewards clipped where ours aren't."""
     compile: bool = False
-    """Run each gradient step as one compiled graph. It needs a C++ compiler, and some seconds the first time."""
+    """Compile acting and learning. It takes a C++ compiler, and about a minute the first time."""
 
     # Not a setting here. An algorithm that learns from minibatches declares it as one.
     batch_size = cast(int | None, None)

@@ -184,6 +184,8 @@ def read_setting_flags(words: Sequence[str], groups: Sequence[Mapping[str, Any]]
 def settings_help(title: str, settings: Settings, names: Iterable[str] | None = None) -> str:
     docs, values = field_docs(type(settings)), settings.to_dict()
     empty = command_line([""])
+    if values.get("compile") is False:
+        values["compile"] = "(by the run's length)"
     lines = [
         f"  {flag(name)} {setting_text(values[name]) or empty}\n      {docs.get(name, '')}".rstrip()
         for name in names or values

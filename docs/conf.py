@@ -1,0 +1,12 @@
+"""Sphinx's settings. The site's root is the repository's, so the pages' links hold on the site and in a clone alike."""
+
+import rl
+
+project, release = "plain-rl", rl.__version__
+extensions = ["myst_parser", "sphinx.ext.autodoc", "sphinx.ext.viewcode"]
+root_doc, include_patterns = "docs/index", ["README.md", "CHANGELOG.md", "docs/*.md", "docs/*.rst"]
+html_theme, html_show_copyright = "furo", False
+myst_enable_extensions, myst_heading_anchors = ["dollarmath"], 4
+default_role = "code"
+autodoc_default_options = {"members": True, "member-order": "bysource", "show-inheritance": True}
+autodoc_typehints, autodoc_inherit_docstrings, autodoc_preserve_defaults = "none", False, True
