@@ -25,7 +25,7 @@ from rl.envs.doom.sequences import SCENARIO_ORDER, SEQUENCES
 from rl.eval import plot_runs
 from rl.eval.sequences import SequenceLog
 from rl.files.atomic import write_json
-from rl.run.launch import side_by_side
+from rl.study.jobs import Command, side_by_side
 
 STEPS = 200_000
 STAGES = "single", "CO4", "CO8"
@@ -76,9 +76,9 @@ class Benchmark:
 
     def run(self, jobs: list[str]) -> bool:
         """Returns whether all of them have finished."""
-        commands = {job: self.command_of(job) for job in jobs if not self.result_of(job)}
+        commands = {job: Command(self.command_of(job)) for job in jobs if not self.result_of(job)}
         with watching([self.runs / job for job in commands]), contextlib.closing(side_by_side(commands)) as endings:
-            for job, status, output in endings:
+            for job, (status, output, _) in endings:
                 print(output or f"{job} stopped with status {status}\n", end="", flush=True)
                 if output and not status:
                     self.store(job)

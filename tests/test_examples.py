@@ -1,17 +1,4 @@
-import pytest
-from optuna.trial import FixedTrial
-
-from examples import (
-    curiosity,
-    custom_encoder,
-    extra_loss,
-    lagrangian,
-    optuna_search,
-    policy_gradient,
-    rnd,
-    self_play,
-    task_sequence,
-)
+from examples import curiosity, custom_encoder, extra_loss, lagrangian, policy_gradient, rnd, self_play, task_sequence
 
 
 def test_the_policy_gradient_balances_the_pole():
@@ -50,9 +37,3 @@ def test_self_play_beats_random_play():
 def test_the_penalty_prevents_forgetting():
     assert min(task_sequence.main()) > 0.85
     assert task_sequence.main(penalty_weight=0)[0] < 0.7
-
-
-@pytest.mark.filterwarnings("ignore:The value 1e-09")
-def test_the_search_scores_each_trial():
-    idle, learning = (optuna_search.objective(FixedTrial({"lr": lr, "epochs": 4})) for lr in (1e-9, 3e-3))
-    assert idle < 100 < 150 < learning
