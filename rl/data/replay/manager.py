@@ -23,7 +23,7 @@ from rl.data.replay.infos import pack, rows_for
 from rl.data.replay.priorities import Priorities
 from rl.data.replay.returns import RunningReturns
 from rl.data.replay.ring import INTERNAL, PACKED_INFO, SPARE_ROWS, TEAMMATES, Ring
-from rl.data.replay.windows import gather_n_step, sequence_rows
+from rl.data.replay.windows import gather_history, gather_n_step, history_rows, sequence_rows
 from rl.data.step import Step
 from rl.data.table import cast, is_float, widened
 from rl.envs.ensure import EnvLike, ensure_vec_env
@@ -50,6 +50,7 @@ class ReplayBufferDataManager(DataManager):
     errors to `update_priorities`. `hindsight` gives a `hindsight_share` of each batch a goal that was reached.
     Batches have the `step_info_keys` under "info", and in a game "agent" and "row". `seed` fixes the environments and
     the sampling. The buffer moves to `device`, unless it would take over half of that, or hindsight reads it.
+    `state_bytes` is the size of one lane's recurrent state, which counts toward that.
     """
 
     period_name = "update_period"
@@ -78,6 +79,7 @@ class ReplayBufferDataManager(DataManager):
         hindsight_share: float = 0.8,
         use_action_masks: bool = True,
         step_info_keys: Sequence[str] = (),
+        state_bytes: int = 0,
     ) -> None:
         self.learning_starts, self.update_period, self.n_step, self.gamma = (
             learning_starts,
@@ -94,9 +96,8 @@ class ReplayBufferDataManager(DataManager):
         if self._history not in (1, env.properties.stack_size) and not looks_stacked:
             env = with_history(env, self._history)
         super().__init__(env, act_fn, device, seed, use_action_masks, episodes_per_update, step_info_keys)
-        buffer.ring.require_room(
-            nbytes(env.single_observation_space) // self._history + nbytes(env.single_action_space)
-        )
+        self._row_bytes = nbytes(env.single_observation_space) // self._history + state_bytes
+        buffer.ring.require_room(self._row_bytes + nbytes(env.single_action_space))
         strategy = checked("hindsight", hindsight, Strategy | None)
         self.hindsight = (
             Hindsight(env, strategy, checked("hindsight_share", hindsight_share, Fraction)) if strategy else None
@@ -148,7 +149,7 @@ class ReplayBufferDataManager(DataManager):
 
     @property
     def stored_bytes(self) -> int:
-        return self.buffer.ring.rows * nbytes(self.env.single_observation_space) // self._history
+        return self.buffer.ring.rows * self._row_bytes
 
     def some_steps(self, count: int) -> Batch:
         fields = self.buffer.ring.fields
@@ -202,6 +203,27 @@ class ReplayBufferDataManager(DataManager):
             batch = self._transitions(steps.reshape(-1), reward_fn)
             batch = tree_map(lambda leaf: leaf.reshape(*steps.shape, *leaf.shape[1:]), batch)
         return batch | to_tensors(extras, self.device) if extras else batch
+
+    def sample_histories(
+        self, count: int, length: int, burn_in: int, *, priority_beta: float = 1.0, reward_fn: RewardFn | None = None
+    ) -> Batch:
+        """As `sample(count * length)`, with the steps of `count` sequences end to end, for an encoder with memory.
+
+        `obs` and `next_obs` are histories (see `rl.nn.history`), which begin up to `burn_in` steps before each sequence
+        at the "state" that was stored there. A sequence that its episode cuts short repeats its steps.
+        """
+        ring, (rows, extras) = self._current_ring(), self._draw(count, priority_beta)
+        window, steps, next_steps = history_rows(ring, rows, length, burn_in, self.n_step, self._rng)
+        rows = ring.shift(window[:, :1], steps).reshape(-1)
+        batch = self._transitions(rows, reward_fn)
+        del batch["obs"], batch["next_obs"], batch["state"]
+        if extras:
+            each = ring.table.local(np.arange(count).repeat(length))
+            extras = {"index": ring.serials(rows), "weight": ring.table.local(extras["weight"])[each]}
+        history = to_tensors(gather_history(ring, window), self.device)
+        extras |= {"obs": history | {"steps": steps}, "next_obs": history | {"steps": next_steps}}
+        histories: Batch = to_tensors(extras, self.device)
+        return batch | histories
 
     def single_steps(self, rows: Any, reward_fn: RewardFn | None = None) -> Batch:
         """These rows of the buffer's ring as they happened, with no n-step sum and no other goal."""
@@ -405,7 +427,7 @@ class ReplayBufferDataManager(DataManager):
     def _fits_on_device(self, ring: Ring) -> bool:
         """A simulator's episodes are not counted as they end, so each row has room for a first observation too."""
         obs, action = nbytes(self.env.single_observation_space), nbytes(self.env.single_action_space)
-        row = obs // self._history + action + obs * (self.env.properties.device not in (None, CPU))
+        row = self._row_bytes + action + obs * (self.env.properties.device not in (None, CPU))
         return (
             self.device != CPU and not self.hindsight and ring.rows * row <= DEVICE_SHARE * device_memory(self.device)
         )

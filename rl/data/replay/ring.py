@@ -126,10 +126,10 @@ class Ring:
             for key, rows in (self._with_same_keys(fields) | {FRAMES: self._newest_frame(obs)}).items():
                 self.table.fit(key, rows, rule)
 
-    def serials(self, rows: Array) -> Array:
+    def serials(self, rows: Any) -> Array:
         """Numbers for the transitions now at `rows` that no later transition will have. `serial % rows` is the row."""
-        position, lanes = np.divmod(rows, self.lanes)
-        serials: Array = rows + (self.counts[lanes] - 1 - position) // self.length * self.rows
+        counts = self.table.local(self.counts) if isinstance(rows, Tensor) else self.counts
+        serials: Array = rows + (counts[rows % self.lanes] - 1 - rows // self.lanes) // self.length * self.rows
         return serials
 
     def is_stored(self, serials: Array) -> Array:
