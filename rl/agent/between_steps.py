@@ -20,7 +20,7 @@ HARMLESS = {
     "act": {
         *("_colored_noise", "sample", "generator", "_acting", "_acts_in_a_graph", "acting_policy", "act"),
         *("_act_in_rollout", "data", "random_steps_left", "random_actions", "actions", "to_env", "_explored"),
-        *("type", "require_mask_support"),
+        *("type", "require_mask_support", "recall", "_outputs"),
     },
     "update": {
         *(*CALLS["update"], "config", "current", "record", "report", "finish_update", "setdefault", "append"),
@@ -33,7 +33,7 @@ HARMLESS = {
         *("policy", "normalizer", "enabled", "update", "new_observations", "actions", "from_env", "gamma", "updates"),
         *("collector", "mask", "_note_masks", "reward_factor", "_gradient_steps_due", "steps", "isinstance", "Tensor"),
         *("_set_waiting_priorities", "_prepared"),
-        *("_config_of_split", "_split", "gradient_steps", "to_tensors", "rows_as_batch", "_draw", "_training_rows"),
+        *("_config_of_split", "_split", "gradient_steps", "rows_as_batch", "_draw_batch", "_training_rows"),
     },
     "_moved_too_far": {"config", "target_kl", "peers", "mean", "_kl_on_batch", "item"},
 }

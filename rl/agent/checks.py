@@ -12,6 +12,7 @@ from torch import Tensor, nn
 
 from rl.agent.core import AnyCore
 from rl.agent.defaults import privileged_keys
+from rl.agent.memory import MEMORY_SETTINGS, TRANSFORMER_SETTINGS
 from rl.common.added_inputs import has_added, without_added
 from rl.common.cameras import has_camera
 from rl.common.settings import Settings, setting_to_json
@@ -19,7 +20,7 @@ from rl.common.spaces import Space, action_kinds, space_tree
 from rl.common.validation import require
 from rl.envs.vector.base import VecEnv
 from rl.nn.actions import actions_fit, has_bounds
-from rl.nn.architecture import Architecture, has_image_encoder
+from rl.nn.architecture import Architecture, MemoryConfig, has_image_encoder
 from rl.nn.optimizer import parameters_of
 
 _stored: ContextVar[Mapping[str, Any] | None] = ContextVar("stored", default=None)
@@ -102,6 +103,10 @@ def check_networks(agent: AnyCore, architecture: Architecture, optimizers: list[
     only_with(config, has_camera(policy.observation_space), "an observation of a picture's shape", "cameras")
     if "action_range" in vars(config):
         only_with(config, not has_bounds(agent.env.single_action_space), "actions with no bounds", "action_range")
+    if isinstance(config, MemoryConfig):
+        only_with(config, config.memory, "memory", *filter(vars(config).__contains__, MEMORY_SETTINGS))
+        only_with(config, config.memory == "transformer", 'memory="transformer"', *TRANSFORMER_SETTINGS)
+        only_with(config, policy.state_shape, "a policy that has a state, as those of rl.nn do", "memory")
 
     trained = {parameter for optimizer in optimizers for parameter in parameters_of(optimizer)}
     for name, part in vars(agent).items():

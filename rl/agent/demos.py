@@ -36,7 +36,11 @@ def attach_demos(agent: AnyCore, demos: DemosLike | None) -> None:
         f"{type(agent).__name__} doesn't learn from demos: use bc, iql, ppo or a replay algorithm, "
         "or clone them with bc and start from that with --init",
     )
-    require(agent.policy.state_shape is None, "demos are sampled step by step, so a policy with memory can't use them")
+    require(
+        agent.policy.state_shape is None or "held_out_share" in vars(config),
+        "demos have none of the stored states that an agent with memory learns from: "
+        "clone them with bc and the same memory, and start from that with --init",
+    )
     require(
         not (agent.replays and vars(config).get("step_info_keys")),
         "demos have no infos to put in a batch: leave out step_info_keys, or demos",

@@ -15,23 +15,26 @@ from rl.agent.checks import only_with
 from rl.agent.compiled import compilable
 from rl.agent.demos import with_demo_transitions
 from rl.agent.mask_support import require_mask_support
+from rl.agent.memory import sequence_priorities, sequences_in_a_batch
 from rl.agent.warm_start import with_detours
 from rl.common.machine import require_memory
 from rl.common.settings import Count, Decay, Fraction, Natural, NonNegative, Positive, PositiveFraction, Schedule
 from rl.common.tree import Batch, Tree, concatenate, leaves
-from rl.common.validation import require
+from rl.common.validation import accepts, require
 from rl.compiling.program import after_the_graph
 from rl.data.replay.buffer import BatchedReplayBuffer, ReplayBuffer
 from rl.data.replay.hindsight import Strategy
 from rl.data.replay.manager import ReplayBufferDataManager
+from rl.nn.architecture import HistoryConfig
 from rl.nn.distributions import Categorical
+from rl.nn.policies import Policy
 
 SCALE_SAMPLE = 1024
 LARGEST_SCALED_REWARD = 10  # rare rewards have a tiny root mean square
 
 
 @dataclass(frozen=True, kw_only=True)
-class OffPolicyConfig(AgentConfig):
+class OffPolicyConfig(AgentConfig, HistoryConfig):
     """The settings that the replay algorithms share."""
 
     hidden: tuple[Count, ...] = (256, 256)
@@ -96,6 +99,11 @@ def td_loss(errors: Tensor, weight: Tensor | None) -> Tensor:
     return (errors.square() if weight is None else weight * errors.square()).mean()
 
 
+def _outputs(policy: Policy, actions: Tensor, state: Tensor | None) -> Batch:
+    action = policy.actions.to_env(actions)
+    return {"action": action} if state is None else {"action": action, "state": policy.with_action(state, action)}
+
+
 class OffPolicyAgent(Agent[ConfigT, PolicyT]):
     """Has a replay buffer in `data`. A subclass is laid out like `SAC`: it explores, and learns from `batches`."""
 
@@ -114,6 +122,17 @@ class OffPolicyAgent(Agent[ConfigT, PolicyT]):
         )
         only_with(self.config, config.priority_alpha, "a priority_alpha above 0", "priority_beta")
         only_with(self.config, config.hindsight, "hindsight", "hindsight_share")
+        if config.memory:
+            sequences_in_a_batch(config)
+            require(
+                not config.hindsight,
+                "hindsight gives steps other goals than those that the stored states remember: "
+                "turn off hindsight or memory, or use frame_stack",
+            )
+            require(
+                accepts(self.act, "state"),
+                f"{type(self).__name__}.act takes no state, so it can't have memory: take state=None, and pass it on",
+            )
         history = self.env.properties.stack_size or 1
         shapes = [leaf.shape for leaf in leaves(self.policy.normalizer.structure)]
         if any(shape[:1] != (history,) for shape in shapes):  # another wrapper has rearranged the stack
@@ -123,7 +142,7 @@ class OffPolicyAgent(Agent[ConfigT, PolicyT]):
         data = ReplayBufferDataManager(
             BatchedReplayBuffer(*[ReplayBuffer(config.buffer_size // count, history) for _ in range(count)]),
             self.env,
-            self.act,
+            self._act_from_state if config.memory else self.act,
             self.device,
             -(-config.learning_starts // self.peers.size),
             config.update_period,
@@ -136,6 +155,7 @@ class OffPolicyAgent(Agent[ConfigT, PolicyT]):
             hindsight_share=config.hindsight_share,
             use_action_masks=config.use_action_masks,
             step_info_keys=config.step_info_keys,
+            state_bytes=4 * math.prod(self.policy.state_shape or [0]),
         )
         data.batch_size = config.batch_size
         return data
@@ -150,30 +170,36 @@ class OffPolicyAgent(Agent[ConfigT, PolicyT]):
         """The actions to collect with, in the network's units. To obey masks, take `action_mask` too."""
         raise NotImplementedError
 
-    def act(self, obs: Tree, action_mask: Tensor | None = None) -> Batch:
+    def act(self, obs: Tree, action_mask: Tensor | None = None, *, state: Tensor | None = None) -> Batch:
         """The data manager's `act_fn`."""
         masks = {} if action_mask is None else {"action_mask": action_mask}
         if masks:
             algo: type = type(self)
             require_mask_support(algo)
         if self.data.random_steps_left:
-            return {"action": self.acting_policy.actions.to_env(self.random_actions(**masks))}
-        return self._act_in_rollout(obs, masks) if self._acts_in_a_graph() else self._explored(obs, masks)
+            with self._acting():  # the memory must follow these steps too
+                state = None if state is None else self.acting_policy.recall(obs, state)[1]
+            return _outputs(self.acting_policy, self.random_actions(**masks), state)
+        return self._act_in_rollout(obs, masks, state) if self._acts_in_a_graph() else self._explored(obs, masks, state)
+
+    def _act_from_state(self, obs: Tree, state: Tensor | None = None, action_mask: Tensor | None = None) -> Batch:
+        return self.act(obs, action_mask=action_mask, state=self.acting_policy.state_or_zeros(state, obs))
 
     def _acts_in_a_graph(self) -> bool:
         is_frozen = self._warm_start_state is not None and self._warm_start_state["frozen"]
         return not (self.data.random_steps_left or is_frozen) and super()._acts_in_a_graph()
 
     @compilable
-    def _act_in_rollout(self, obs: Tree, masks: Batch) -> Batch:
+    def _act_in_rollout(self, obs: Tree, masks: Batch, state: Tensor | None) -> Batch:
         with self._acting():
-            return {"action": self.policy.actions.to_env(self.explore(self.policy.features(obs), **masks))}
+            features, state = self.policy.recall(obs, state)
+            return _outputs(self.policy, self.explore(features, **masks), state)
 
-    def _explored(self, obs: Tree, masks: Batch) -> Batch:
+    def _explored(self, obs: Tree, masks: Batch, state: Tensor | None) -> Batch:
         policy = self.acting_policy
         with self._acting():
-            actions = with_detours(self, self.explore(policy.features(obs), **masks), **masks)
-            return {"action": policy.actions.to_env(actions)}
+            features, state = policy.recall(obs, state)
+            return _outputs(policy, with_detours(self, self.explore(features, **masks), **masks), state)
 
     def random_actions(self, action_mask: Tensor | None = None) -> Tensor:
         """A uniformly random action for each environment, in the network's units, of those that the mask allows."""
@@ -215,7 +241,8 @@ class OffPolicyAgent(Agent[ConfigT, PolicyT]):
         """The batches of one update, with observations normalised and actions in the network's units.
 
         `discount` is the factor on the value of `next_obs`: 0 where the episode terminated. With masks, batches have
-        `action_mask` and `next_action_mask`.
+        `action_mask` and `next_action_mask`. With memory, `obs` and `next_obs` are histories, which an encoder
+        turns into a row of features for each transition.
         """
         policy, reward_scale = self.policy, self.reward_factor()
         if policy.normalizer.enabled:
@@ -234,7 +261,7 @@ class OffPolicyAgent(Agent[ConfigT, PolicyT]):
     @compilable
     def _prepared(self, batch: Batch) -> Batch:
         policy, batch = self.policy, dict(batch)
-        batch["obs"], batch["next_obs"] = policy.normalizer(batch["obs"]), policy.normalizer(batch["next_obs"])
+        batch["obs"], batch["next_obs"] = policy.normalized(batch["obs"]), policy.normalized(batch["next_obs"])
         batch["action"] = policy.actions.from_env(batch["action"])
         if "discount" not in batch:
             batch["discount"] = self.config.gamma * (1 - batch["terminated"])
@@ -246,6 +273,10 @@ class OffPolicyAgent(Agent[ConfigT, PolicyT]):
 
     def _sample(self) -> Batch:
         config, reward_fn = self.config, self._reward_fn
+        if config.memory:
+            sizes = sequences_in_a_batch(config), config.sequence_length, config.burn_in
+            beta = self.current(config.priority_beta)
+            return self.data.sample_histories(*sizes, priority_beta=beta, reward_fn=reward_fn)
         shown = (
             0
             if self._attached_demos is None
@@ -288,9 +319,10 @@ class OffPolicyAgent(Agent[ConfigT, PolicyT]):
     def prioritize(self, batch: Batch, errors: Tensor) -> None:
         """Under prioritised replay, set the batch's priorities from TD errors of shape (critics, batch)."""
         if "index" in batch:
-            self._set_priorities(
-                batch["index"], errors.detach().abs().mean(0)[: len(batch["index"])]
-            )  # demos have none
+            sizes = errors.detach().abs().mean(0)[: len(batch["index"])]  # demos have none
+            if self.config.memory:
+                sizes = sequence_priorities(sizes, self.config.sequence_length)
+            self._set_priorities(batch["index"], sizes)
 
     @after_the_graph
     def _set_priorities(self, index: Tensor, errors: Tensor) -> None:

@@ -1,7 +1,7 @@
 """What the offline algorithms have in common: batches of demonstrations, and a loss on those that are held out."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import ClassVar, Literal, TypeVar
 
@@ -11,19 +11,20 @@ import torch
 from rl.agent.agent import Agent, AgentConfig
 from rl.agent.checks import only_with
 from rl.agent.demos import demo_log_prob, demo_transitions
+from rl.agent.memory import DemoStates
 from rl.common.settings import Count, Decay
 from rl.common.spaces import ARRAY_SPACES
 from rl.common.tree import Array, Batch, to_tensors
 from rl.data.demos.buffer import DemoBuffer
 from rl.data.demos.manager import OfflineDataManager
 from rl.errors import UsageError
-from rl.nn.architecture import Architecture
+from rl.nn.architecture import Architecture, HistoryConfig
 from rl.nn.layers import evaluation_mode
 from rl.nn.offline_networks import ActorPolicy
 
 
 @dataclass(frozen=True, kw_only=True)
-class OfflineConfig(AgentConfig):
+class OfflineConfig(AgentConfig, HistoryConfig):
     """The settings that BC and IQL share. Their `steps` are gradient steps."""
 
     hidden: tuple[Count, ...] = (256, 256)
@@ -60,6 +61,8 @@ class OfflineAgent(Agent[ConfigT, ActorPolicy]):
     def make_data(self, seed: int) -> OfflineDataManager:
         only_with(self.config, False, "an algorithm that plays", "episodes_per_update")
         self._split()
+        if self.config.memory and "_demo_states" not in vars(self):
+            self._demo_states = DemoStates(self.demos, self.policy, self.config)
         self.policy.was_masked.fill_(self.demos.masks is not None and not self.policy.observes_mask)
         return OfflineDataManager(self.env, self.device, seed)
 
@@ -88,23 +91,30 @@ class OfflineAgent(Agent[ConfigT, ActorPolicy]):
         return batch | {"reward": batch["reward"] / self.demos.reward_scale}
 
     def batches(self) -> Iterator[Batch]:
-        """The batches of one update, with raw observations, and actions in the environment's units."""
+        """The batches of one update, with raw observations, and actions in the environment's units.
+
+        With memory, `obs` is a history, which `policy.features` turns into a row for each action.
+        """
         if self.config is not self._config_of_split:
             self._split()
         for _ in range(self.config.gradient_steps):
-            yield to_tensors(self.rows_as_batch(self._draw(self._training_rows)), self.device)
+            yield self._draw_batch(self._training_rows, self.rows_as_batch)
             self.data.steps += 1
 
     def finish_update(self) -> dict[str, float]:
         """Report the metrics, with the negative log-likelihood of a batch of held-out actions."""
         if len(self._held_out_rows):
-            batch = to_tensors(self.demos.choices(self._draw(self._held_out_rows)), self.device)
+            batch = self._draw_batch(self._held_out_rows, self.demos.choices)
             with torch.no_grad(), evaluation_mode(self.policy):
                 self.record(held_out_loss=-demo_log_prob(self.policy, batch).mean())
         return self.report()
 
-    def _draw(self, rows: Array) -> Array:
-        return rows[self.demos.rng.integers(len(rows), size=self.config.batch_size)]
+    def _draw_batch(self, rows: Array, gather: Callable[[Array], Batch]) -> Batch:
+        config, rng = self.config, self.demos.rng
+        if config.memory:
+            return self._demo_states.draw(config, rows, gather)
+        batch: Batch = to_tensors(gather(rows[rng.integers(len(rows), size=config.batch_size)]), self.device)
+        return batch
 
     def _split(self) -> None:
         """Neighbouring steps are alike, so whole episodes are held out, unless there are too few for that."""

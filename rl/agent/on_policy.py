@@ -18,14 +18,14 @@ from rl.common.tree import Batch, Tree
 from rl.common.validation import require
 from rl.data.rollout.manager import RolloutDataManager
 from rl.nn.actor_critic import ActorCritic
-from rl.nn.architecture import Architecture
+from rl.nn.architecture import Architecture, MemoryConfig
 from rl.nn.layers import evaluation_mode
 
 WHOLE_ROLLOUT = 2**30
 
 
 @dataclass(frozen=True, kw_only=True)
-class OnPolicyConfig(AgentConfig):
+class OnPolicyConfig(AgentConfig, MemoryConfig):
     """The settings that PPO and A2C share. A `batch_size` in a subclass cuts rollouts into minibatches."""
 
     rollout_length: Count | None = 2048
@@ -50,12 +50,6 @@ class OnPolicyConfig(AgentConfig):
     """In a game, show the critic its state() too. Without one, or with observations, it sees every agent's."""
     log_std: float = 0.0
     """For Box actions, the log of the first standard deviation, where the bounds are -1 and 1."""
-    memory: Literal["lstm", "gru"] | None = None
-    """Give the actor and the critic a recurrent layer each."""
-    memory_size: Count = 64
-    """The width of that layer."""
-    sequence_length: Count = 16
-    """With memory, how many steps gradients flow back through."""
     noise_color: NonNegative = 0.0
     """Explore with noise that is smooth in time, whose power falls as 1 / frequency to this power: 1 is pink, 2 red."""
     step_info_keys: tuple[str, ...] = ()
@@ -106,8 +100,6 @@ class OnPolicyAgent(Agent[ConfigT, ActorCritic]):
         policy = ActorCritic(
             architecture,
             log_std=config.log_std,
-            memory=(config.memory, config.memory_size) if config.memory else None,
-            sequence_length=config.sequence_length,
             use_action_masks=config.use_action_masks,
             norm_values=config.norm_values,
         )
@@ -115,7 +107,6 @@ class OnPolicyAgent(Agent[ConfigT, ActorCritic]):
         return policy
 
     def build(self, architecture: Architecture) -> None:
-        only_with(self.config, self.config.memory, "memory", "memory_size", "sequence_length")
         only_with(self.config, added_part(architecture.observation_space, STATE), "several agents", "central_critic")
         kinds = action_kinds(architecture.action_space)
         only_with(self.config, spaces.Box in kinds, "Box actions", "log_std")

@@ -35,7 +35,7 @@ def begin_warm_start(agent: AnyCore, origin: str | None, steps: int) -> None:
         "updates": 0,  # in this phase
         "frozen": list(held),
         "weights": _copies(_actor_buffers(agent)) if held else {},  # what the actor is pulled back toward
-        "probe": None,  # observations, and the first policy's actions there
+        "probe": None,  # observations, any states, and the first policy's actions there
     }
 
 
@@ -58,8 +58,8 @@ def advance_warm_start(agent: AnyCore, state: dict[str, Any]) -> None:
         return
     share = progress**2
     if state["probe"] is not None:
-        obs, first_actions = state["probe"]
-        share = min(MOST_DRIFT * progress / (_distance(_actions(agent, obs), first_actions) + 1e-8), 1.0)
+        *inputs, first_actions = state["probe"]
+        share = min(MOST_DRIFT * progress / (_distance(_actions(agent, *inputs), first_actions) + 1e-8), 1.0)
     _pull_back(weights, state["weights"], share)
     if progress == 1:
         state.update(weights={}, probe=None)
@@ -104,13 +104,14 @@ def _unfreeze(agent: AnyCore, state: dict[str, Any], weights: dict[str, Tensor])
     thawed = {name: weights[name].requires_grad_() for name in state["frozen"] if name in weights}
     state.update(frozen=[], weights=_copies(thawed | _actor_buffers(agent)), since=agent.steps, updates=0)
     if agent.replays:
-        obs = cast(ReplayBufferDataManager, agent.data).sample(PROBE_SIZE)["obs"]
-        state["probe"] = obs, _actions(agent, obs)
+        batch = cast(ReplayBufferDataManager, agent.data).sample(PROBE_SIZE)
+        inputs = (batch["obs"], batch["state"]) if agent.policy.state_shape else (batch["obs"],)
+        state["probe"] = *inputs, _actions(agent, *inputs)
 
 
-def _actions(agent: AnyCore, obs: Tree) -> Tensor:
+def _actions(agent: AnyCore, *inputs: Tree) -> Tensor:
     with torch.no_grad():
-        actions: Tensor = agent.policy.actions.from_env(agent.policy(obs).action)
+        actions: Tensor = agent.policy.actions.from_env(agent.policy(*inputs).action)
     return actions
 
 

@@ -10,7 +10,7 @@ from torch import Tensor
 from rl.agent.annealing import cosine_to_half
 from rl.algos import ReturnScale, compilable, only_with
 from rl.algos.sac import SAC, SACConfig
-from rl.common.tree import take
+from rl.common.tree import tree_map
 from rl.data import ReplayBufferDataManager
 from rl.errors import UsageError
 from rl.nn import Architecture, SquashedGaussian, SquashedGaussianPolicy, Target, concatenate, detach, evaluation_mode
@@ -54,6 +54,10 @@ class FlashSACPolicy(SquashedGaussianPolicy):
     def distribution(self, features: Tree) -> SquashedGaussian:
         mean, spread = self.actor(features).chunk(2, dim=1)
         return SquashedGaussian(mean, LEAST_LOG_STD + (MOST_LOG_STD - LEAST_LOG_STD) * (1 + spread.tanh()) / 2)
+
+
+def _half(features: Tree, index: int) -> Tree:
+    return tree_map(lambda part: part.chunk(2)[index], features)
 
 
 class FlashSAC(SAC):
@@ -139,7 +143,7 @@ class FlashSAC(SAC):
         policy = SquashedGaussian(both.mean[current], both.log_std[current])
         action, log_prob = policy.sample_with_log_prob(self.generator)
         with evaluation_mode(self.critics):
-            q = self.value_for_actor(take(features, current), action)
+            q = self.value_for_actor(_half(features, 0), action)
         temperature, entropy = self.log_temperature.exp(), -log_prob.mean()
         loss: Tensor = -(q.mean() + temperature.detach() * entropy)
         self.record(actor_loss=loss, entropy=entropy)
@@ -149,7 +153,7 @@ class FlashSAC(SAC):
         """The cross-entropy to r + gamma (z - alpha log pi(a'|s')), where z is the lower target's return of (s', a')"""
         size, critics, targets = len(batch["reward"]), self.critics, self.target_critics.network
         with torch.no_grad(), evaluation_mode(self.policy):
-            policy = self.policy.distribution(take(features, slice(size, None)))
+            policy = self.policy.distribution(_half(features, 1))
             next_action, next_log_prob = policy.sample_with_log_prob(self.generator)
             actions = torch.cat([batch["action"], next_action])
             target_features = targets.encoder(concatenate([batch["obs"], batch["next_obs"]]))

@@ -7,6 +7,7 @@ from torch import Tensor
 
 from rl.algos import OfflineAgent, OfflineConfig, compilable
 from rl.common.tree import Array
+from rl.errors import UsageError
 from rl.nn import ActionCritics, Architecture, Target
 from rl.types import Batch, Count, Fraction, NonNegative, Positive, PositiveFraction, Schedule
 
@@ -48,6 +49,11 @@ class IQL(OfflineAgent[IQLConfig]):
     default_steps = 100_000, 10_000
 
     def build(self, architecture: Architecture) -> None:
+        if self.config.memory:
+            raise UsageError(
+                "IQL can't have memory, because its targets need the states of the steps that follow, which "
+                "demonstrations don't have: use bc with memory, or frame_stack"
+            )
         self.critics = self.place(ActionCritics(architecture, self.policy, count=2))
         self.target_critics = Target(self.critics)
         self.value = self.place(architecture.branch("critic", 1))

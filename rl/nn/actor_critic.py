@@ -9,6 +9,7 @@ from rl.common.tree import Batch, Tree, leaves, tree_map
 from rl.nn.actions import sampled_actions
 from rl.nn.architecture import Architecture
 from rl.nn.distributions import Categorical, Gaussian, Hybrid, outputs_of
+from rl.nn.memory import Sequences
 from rl.nn.policies import Policy
 from rl.nn.value_norm import ValueNorm
 
@@ -27,8 +28,8 @@ class Evaluation(NamedTuple):
 class ActorCritic(Policy):
     """An `actor` and a `critic` on the policy's features.
 
-    `log_std` is where a Gaussian's spread starts. `memory`, such as ("lstm", 64), gives each a recurrent layer, which
-    learns from sequences of `sequence_length`. With `norm_values`, the critic predicts standardised returns.
+    `log_std` is where a Gaussian's spread starts. If the config asks for memory, each has its own.
+    With `norm_values`, the critic predicts standardised returns.
     """
 
     keeps_distributions = False
@@ -39,25 +40,26 @@ class ActorCritic(Policy):
         architecture: Architecture,
         *,
         log_std: float = 0.0,
-        memory: tuple[str, int] | None = None,
-        sequence_length: int = 16,
         use_action_masks: bool = True,
         norm_values: bool = False,
     ) -> None:
         super().__init__(architecture, orthogonal=True)
         self.actions = sampled_actions(self.action_space, log_std)
-        self.actor = architecture.branch("actor", self.actions.size, memory=memory, orthogonal_gain=0.01)
-        self.critic = architecture.branch("critic", 1, memory=memory, orthogonal_gain=1.0)
+        self.actor = architecture.branch("actor", self.actions.size, remembers=True, orthogonal_gain=0.01)
+        self.critic = architecture.branch("critic", 1, remembers=True, orthogonal_gain=1.0)
         self.value_norm = ValueNorm() if norm_values else None
-        self.sequence_length, self.use_action_masks = sequence_length, use_action_masks
-        if self.actor.memory is not None:
-            self.state_shape = 2, self.actor.memory.state_size
+        self.use_action_masks = use_action_masks
+        if memory := architecture.memory:
+            self.sequence_length, self.state_shape = memory.sequence_length, (2, self._state_size(self.actor.memory))
         self.scores_while_acting = architecture.encoder_learns or memory is not None
 
     def evaluate(self, batch: Batch) -> Evaluation:
         """Score a batch's stored actions. For a recurrent policy, the rows are sequences laid end to end."""
         features = self.features(batch["obs"])
-        output, value, _ = self._actor_and_critic(features, batch.get("state"), batch.get("restart"))
+        sequences = None
+        if self.state_shape and "restart" in batch:
+            sequences = Sequences(self.sequence_length, batch["restart"], batch.get("episode_start"))
+        output, value, _ = self._actor_and_critic(features, batch.get("state"), sequences)
         distribution = self.actions(output, batch.get("action_mask"))
         return Evaluation(distribution, distribution.log_prob(self.actions.from_env(batch["action"])), value)
 
@@ -74,7 +76,7 @@ class ActorCritic(Policy):
         action = self.actions.to_env(_sample(distribution, generator, noise))
         log_prob = distribution.log_prob(self.actions.from_env(action))
         result = {"action": action, **self.scores(Evaluation(distribution, log_prob, value))}
-        return result if state is None else {**result, "state": state}
+        return result if state is None else {**result, "state": self.with_action(state, action)}
 
     def scores(self, evaluation: Evaluation) -> Batch:
         """What a rollout keeps of an evaluation."""
@@ -86,8 +88,9 @@ class ActorCritic(Policy):
     def value(self, obs: Tree, state: Tensor | None = None) -> Tensor:
         """V(s) for a batch of raw observations."""
         features = self.features(obs)
-        output = self.critic(features, state=_part(state, 1))[0] if self.state_shape else self.critic(features)
-        return self._as_return(output.squeeze(1))
+        if self.state_shape:
+            return self._as_return(self.critic(features, state=self._part(state, 1, obs))[0].squeeze(1))
+        return self._as_return(self.critic(features).squeeze(1))
 
     def _as_return(self, value: Tensor) -> Tensor:
         return value if self.value_norm is None else self.value_norm.restore(value)
@@ -100,23 +103,21 @@ class ActorCritic(Policy):
         if self.actor_space is self.observation_space:
             output, _, state = self._actor_and_critic(features, state)
             return self.actions(output, mask), state
-        output, own = self.actor(features, state=_part(state, 0))  # the critic's inputs may be missing
+        output, own = self.actor(features, state=self._part(state, 0, features))  # the critic's inputs may be missing
         return self.actions(output, mask), torch.stack([own, torch.zeros_like(own)], dim=1)
 
     def _actor_and_critic(
-        self, features: Tree, state: Tensor | None, restart: Tensor | None = None
+        self, features: Tree, state: Tensor | None, sequences: Sequences | None = None
     ) -> tuple[Tensor, Tensor, Tensor | None]:
         if self.state_shape is None:
             return self.actor(features), self.critic(features).squeeze(1), None
-        sequences = None if restart is None else (restart, self.sequence_length)
-        output, actor_state = self.actor(features, state=_part(state, 0), sequences=sequences)
-        value, critic_state = self.critic(features, state=_part(state, 1), sequences=sequences)
+        output, actor_state = self.actor(features, state=self._part(state, 0, features), sequences=sequences)
+        value, critic_state = self.critic(features, state=self._part(state, 1, features), sequences=sequences)
         return output, value.squeeze(1), torch.stack([actor_state, critic_state], dim=1)
+
+    def _part(self, state: Tensor | None, index: int, rows: Tree) -> Tensor:
+        return self.state_or_zeros(state, rows)[:, index]
 
 
 def _sample(distribution: Any, generator: Generator, noise: Tensor | None) -> Any:
     return distribution.sample(generator) if noise is None else distribution.mean + distribution.log_std.exp() * noise
-
-
-def _part(state: Tensor | None, index: int) -> Tensor | None:
-    return None if state is None else state[:, index]

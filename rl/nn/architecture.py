@@ -12,15 +12,17 @@ from torch import Tensor, nn
 from rl.common.cameras import without_cameras
 from rl.common.grids import with_code_grids
 from rl.common.open_settings import OpenSettings
-from rl.common.settings import Count
+from rl.common.settings import Count, Natural
 from rl.common.spaces import Space, zeros
 from rl.common.tree import Tree, to_tensors
 from rl.common.validation import require, suggest
 from rl.errors import UsageError
 from rl.nn.actions import with_bounds
 from rl.nn.encoders import CustomEncoder, has_image, make_encoder
+from rl.nn.history import PreviousAction, RecurrentEncoder, memory_inputs
 from rl.nn.layers import evaluation_mode, init_orthogonal, mlp
-from rl.nn.memory import Memory
+from rl.nn.memory import RecurrentCell, Sequences, check_memory, unroll_rows
+from rl.nn.transformer import Transformer
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -48,6 +50,30 @@ class NetworkConfig(OpenSettings):
 
 
 @dataclass(frozen=True, kw_only=True)
+class MemoryConfig(NetworkConfig):
+    memory: Literal["lstm", "gru", "transformer", "custom"] | None = None
+    """What remembers the episode's earlier steps. custom stands for Networks(memory=...)."""
+    memory_size: Count = 64
+    """The width of the memory."""
+    memory_window: Count = 16
+    """How many earlier steps each layer of the transformer attends to."""
+    memory_layers: Count = 2
+    """How many layers the transformer has."""
+    previous_action: bool = False
+    """Give the memory the previous action as an input."""
+    sequence_length: Count = 16
+    """With memory, how many steps in a row are learned from together. batch_size is a multiple of it."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class HistoryConfig(MemoryConfig):
+    """For algorithms that sample stored steps. Their memory is part of the encoder."""
+
+    burn_in: Natural = 4
+    """With memory, how many steps before each sequence bring its stored state up to date. They have no loss."""
+
+
+@dataclass(frozen=True, kw_only=True)
 class Networks:
     """Your own modules, in place of the default ones. Each is optional."""
 
@@ -57,12 +83,15 @@ class Networks:
     """Makes the actor's head from its numbers of inputs and outputs. For DQN, this is the Q-network's head."""
     critic: Callable[[int, int], nn.Module] | None = None
     """Makes a critic's head likewise. A Q-function's inputs are the features, then the action."""
+    memory: Callable[[int, int], nn.Module] | None = None
+    """Makes a memory from its number of inputs and `memory_size`: a module with `state_size`, whose
+    `forward(inputs, state)` gives a step's outputs and the next state."""
 
 
 class Branch(nn.Module):
     """An actor or a critic: its own encoder if none is shared, its memory if it has one, and its head."""
 
-    def __init__(self, encoder: nn.Module | None, memory: Memory | None, head: nn.Module) -> None:
+    def __init__(self, encoder: nn.Module | None, memory: nn.Module | None, head: nn.Module) -> None:
         super().__init__()
         self.encoder, self.memory, self.head = encoder, memory, head
 
@@ -77,12 +106,14 @@ class Branch(nn.Module):
         action: Tensor | None = None,
         *,
         state: Tensor | None = None,
-        sequences: tuple[Tensor, int] | None = None,
+        sequences: Sequences | None = None,
     ) -> Any:
-        """The head's output. With memory, that and the next state."""
+        """The head's output. With memory, which needs `state`, that and the memory's next state."""
         inputs = self.encode(features)
         if self.memory is not None:
-            inputs, state = self.memory(inputs, state, sequences)
+            assert state is not None
+            given = memory_inputs(self.memory, inputs, state)
+            inputs, state = self.memory(*given) if sequences is None else unroll_rows(self.memory, *given, sequences)
         output = self.head(inputs if action is None else torch.cat([inputs, action], dim=1))
         return output if self.memory is None else (output, state)
 
@@ -110,8 +141,14 @@ class Architecture:
             "bfloat16 applies to the built-in image encoder, which this agent doesn't have: turn it off",
         )
         self.actor_space = _without_keys(observation_space, config.critic_only)
-        probe = self._new_encoder(self.encoder_space)
-        self.features = _count_features(probe, observation_space)
+        self.memory = config if isinstance(config, MemoryConfig) and config.memory else None
+        """The config, if it asks for memory."""
+        self.previous_action = (
+            PreviousAction(self.action_space) if self.memory and self.memory.previous_action else None
+        )
+        probe, self.features = self._features_of(self.encoder_space)
+        self.memory_of_encoders = probe.memory if isinstance(probe, RecurrentEncoder) else None
+        """One like those that the encoders end in, if they do."""
         self.encoder_learns = any(True for _ in probe.parameters())
         self.is_shared = not config.critic_only and (config.share_encoder or not self.encoder_learns)
         self.roles: set[str] = set()
@@ -119,7 +156,7 @@ class Architecture:
 
     def shared_encoder(self, orthogonal: bool = False) -> nn.Module:
         """What observations pass through before they reach the branches."""
-        return self._new_encoder(self.encoder_space, orthogonal) if self.is_shared else nn.Identity()
+        return self._features_of(self.encoder_space, orthogonal)[0] if self.is_shared else nn.Identity()
 
     def branch(
         self,
@@ -127,23 +164,47 @@ class Architecture:
         outputs: int,
         *,
         action_inputs: int = 0,
-        memory: tuple[str, int] | None = None,
+        remembers: bool = False,
         orthogonal_gain: float | None = None,
     ) -> Branch:
-        """A module that maps the policy's features, and then `action_inputs` more numbers, to `outputs` numbers."""
+        """A module that maps the policy's features, and then `action_inputs` more numbers, to `outputs` numbers.
+
+        One that `remembers` gets a memory of its own, if the config asks for memory.
+        """
         self.roles.add(role)
         config = self.config
         space = _without_keys(self.encoder_space, config.critic_only if role == "actor" else ())
-        encoder = None if self.is_shared else self._new_encoder(space, orthogonal_gain is not None)
-        features = self.features if encoder is None else _count_features(encoder, space)
-        inputs = (memory[1] if memory else features) + action_inputs
+        encoder, features = None, self.features
+        if not self.is_shared:
+            encoder, features = self._features_of(space, orthogonal_gain is not None, acts=role == "actor")
+        memory = self.memory if remembers else None
+        inputs = (memory.memory_size if memory else features) + action_inputs
         if make_head := self.networks.actor if role == "actor" else self.networks.critic:
             head = make_head(inputs, outputs)
         else:
             head = mlp(inputs, config.hidden, outputs, config.activation, config.layer_norm)
             if orthogonal_gain is not None:
                 init_orthogonal(head, orthogonal_gain)
-        return Branch(encoder, Memory(memory[0], features, memory[1]) if memory else None, head)
+        return Branch(encoder, self._new_memory(memory, features) if memory else None, head)
+
+    def _features_of(self, space: Space, orthogonal: bool = False, acts: bool = True) -> tuple[nn.Module, int]:
+        """A new encoder, with any memory that is part of it, and its number of features."""
+        encoder = self._new_encoder(space, orthogonal)
+        features = _count_features(encoder, space)
+        if not isinstance(self.memory, HistoryConfig):
+            return encoder, features
+        memory = self._new_memory(self.memory, features)
+        return RecurrentEncoder(encoder, memory, self.previous_action, acts), self.memory.memory_size
+
+    def _new_memory(self, config: MemoryConfig, features: int) -> nn.Module:
+        sizes = features + (self.previous_action.size if self.previous_action else 0), config.memory_size
+        if self.networks.memory is not None:
+            check_memory(memory := self.networks.memory(*sizes), *sizes)
+            return memory
+        if config.memory == "transformer":
+            return Transformer(*sizes, config.memory_window, config.memory_layers)
+        require(config.memory in ("lstm", "gru"), "a custom memory is code: give it in Python, as Networks(memory=...)")
+        return RecurrentCell(*sizes, str(config.memory))
 
     def _new_encoder(self, space: Space, orthogonal: bool = False) -> nn.Module:
         config, custom = self.config, self.networks.encoder

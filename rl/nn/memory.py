@@ -1,44 +1,109 @@
-"""Recurrent memory, for single steps and for sequences cut from a rollout."""
+"""Memories, and how one is run over sequences.
+
+A memory is a module that is made from `(inputs, size)`, and has:
+
+- `state_size`, the numbers in one lane's state. They are zeros when an episode begins.
+- `forward(inputs, state)`, one step. It gives the outputs, of shape (batch, size), and the next state.
+- optionally `unroll(inputs, state, starts)`, the same for inputs of shape (batch, time, inputs), all at once.
+  `starts` is (batch, time), and true at the steps that begin from zeros.
+"""
+
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+from rl.common.validation import require
+from rl.nn.layers import evaluation_mode
 
-class Memory(nn.Module):
+
+class RecurrentCell(nn.Module):
     """An LSTM or a GRU whose state is one tensor."""
 
-    def __init__(self, kind: str, inputs: int, size: int) -> None:
+    def __init__(self, inputs: int, size: int, kind: str) -> None:
         super().__init__()
         self.cell = nn.LSTMCell(inputs, size) if kind == "lstm" else nn.GRUCell(inputs, size)
         self.state_size = 2 * size if kind == "lstm" else size
 
-    def forward(
-        self, inputs: Tensor, state: Tensor | None = None, sequences: tuple[Tensor, int] | None = None
-    ) -> tuple[Tensor, Tensor]:
-        """The outputs and the next state. Each row is one step from its own `state`, or from zeros.
-
-        With `sequences`, which is (restart, length), the rows are sequences of that length laid end to end; the last
-        may be shorter. The state is then carried from row to row, and taken from `state` only where `restart` is set.
-        """
-        if state is None:
-            state = inputs.new_zeros(inputs.shape[0], self.state_size)
-        if sequences is None:
-            return self._step(inputs, state)
-        restart, length = sequences
-
-        def by_time(rows: Tensor) -> tuple[Tensor, ...]:
-            return functional.pad(rows, (0, 0, 0, -len(rows) % length)).reshape(-1, length, rows.shape[1]).unbind(1)
-
-        outputs, carried = [], by_time(state)[0]
-        for step, stored, restarts in zip(by_time(inputs), by_time(state), by_time(restart[:, None]), strict=True):
-            output, carried = self._step(step, torch.where(restarts, stored, carried))
-            outputs.append(output)
-        return torch.stack(outputs, dim=1).flatten(0, 1)[: len(inputs)], carried
-
-    def _step(self, inputs: Tensor, state: Tensor) -> tuple[Tensor, Tensor]:
+    def forward(self, inputs: Tensor, state: Tensor) -> tuple[Tensor, Tensor]:
         if isinstance(self.cell, nn.GRUCell):
             state = self.cell(inputs, state)
             return state, state
         output, cell = self.cell(inputs, state.chunk(2, dim=1))
         return output, torch.cat([output, cell], dim=1)
+
+
+class Sequences(NamedTuple):
+    """Says that a batch's rows are sequences of `length` laid end to end. The last may be shorter."""
+
+    length: int
+    restart: Tensor
+    """The rows that go on from their own stored state, and not from the row before."""
+    starts: Tensor | None = None
+    """The rows that begin an episode, if those are the only restarts inside a sequence."""
+
+
+def unroll(memory: Any, inputs: Tensor, state: Tensor) -> tuple[Tensor, Tensor]:
+    """The outputs for inputs of shape (batch, time, inputs), each within one episode, and the last state."""
+    if hasattr(memory, "unroll"):
+        outputs, state = memory.unroll(inputs, state, inputs.new_zeros(inputs.shape[:2], dtype=torch.bool))
+        return outputs, state
+    outputs = []
+    for step in inputs.unbind(1):
+        output, state = memory(step, state)
+        outputs.append(output)
+    return torch.stack(outputs, dim=1), state
+
+
+def unroll_rows(memory: Any, inputs: Tensor, states: Tensor, sequences: Sequences) -> tuple[Tensor, Tensor]:
+    """An output for each row, and each sequence's last state. Each row has its stored state."""
+    length, restart, starts = sequences
+
+    def by_time(rows: Tensor) -> Tensor:
+        return functional.pad(rows, (0, 0, 0, -len(rows) % length)).reshape(-1, length, rows.shape[1])
+
+    state = states[::length]
+    if starts is not None and hasattr(memory, "unroll"):
+        outputs, state = memory.unroll(by_time(inputs), state, by_time(starts[:, None]).squeeze(2))
+        return outputs.flatten(0, 1)[: len(inputs)], state
+    outputs, columns = [], [by_time(rows).unbind(1) for rows in (inputs, states, restart[:, None])]
+    for step, stored, restarts in zip(*columns, strict=True):
+        output, state = memory(step, torch.where(restarts, stored, state))
+        outputs.append(output)
+    return torch.stack(outputs, dim=1).flatten(0, 1)[: len(inputs)], state
+
+
+def check_memory(memory: Any, inputs: int, size: int) -> None:
+    """Try a user's module, which also gives its lazy layers their shapes."""
+    state_size = getattr(memory, "state_size", None)
+    require(
+        isinstance(memory, nn.Module) and isinstance(state_size, int) and state_size > 0,
+        "Networks(memory=...) must make a module with state_size, the numbers in one lane's state: "
+        "wrap a layer such as nn.GRU in a module of your own",
+    )
+    steps, starts = torch.linspace(-1, 1, 8 * inputs).view(2, 4, inputs), torch.arange(8).view(2, 4) == 2
+    outputs, state = [], torch.zeros(2, memory.state_size)
+    with torch.no_grad(), evaluation_mode(memory.cpu()):
+        for step, begins in zip(steps.unbind(1), starts.unbind(1), strict=True):
+            result = memory(step, state * ~begins[:, None])
+            require(
+                _shapes(result) == [(2, size), (2, state_size)],
+                f"a memory must return its outputs, of shape (batch, {size}) as memory_size says, and its next "
+                f"state, of shape (batch, {state_size}); for a batch of 2, this one gave {_shapes(result)}",
+            )
+            outputs.append(result[0])
+            state = result[1]
+        if hasattr(memory, "unroll"):
+            result, wanted = memory.unroll(steps, torch.zeros_like(state), starts), (torch.stack(outputs, 1), state)
+            require(
+                _shapes(result) == _shapes(wanted)
+                and all(torch.allclose(*pair, rtol=1e-3, atol=1e-4) for pair in zip(result, wanted, strict=True)),
+                "a memory's unroll must give what its forward gives step by step, from zeros where starts is true: "
+                "mend it, or leave it out",
+            )
+
+
+def _shapes(result: Any) -> list[Any]:
+    parts = result if isinstance(result, tuple | list) else [result]
+    return [tuple(part.shape) if isinstance(part, Tensor) else type(part).__name__ for part in parts]

@@ -1,7 +1,7 @@
 """Policies: raw observations in, actions in the environment's own units out."""
 
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 import torch
@@ -11,12 +11,13 @@ from torch import Generator, Tensor, nn
 from rl.common.added_inputs import AGENT_ID, added_part, has_added, with_added, without_added
 from rl.common.preprocessing import Preprocessing
 from rl.common.spaces import flat_mask, space_tree
-from rl.common.tree import Tree, to_numpy, to_tensors, tree_map
+from rl.common.tree import Batch, Tree, leaves, take, to_numpy, to_tensors, tree_map
 from rl.common.validation import require
 from rl.errors import UsageError
 from rl.nn.actions import Actions, box_actions, choice_actions
 from rl.nn.architecture import Architecture, Branch
 from rl.nn.distributions import Categorical, SquashedGaussian
+from rl.nn.history import RECALLED, PreviousAction, RecurrentEncoder
 from rl.nn.layers import evaluation_mode
 from rl.nn.masks import joined_masks, observations_hold_masks
 from rl.nn.normalizers import ObservationNorm
@@ -39,13 +40,14 @@ class Policy(nn.Module):
     was_masked: Tensor
     state_shape: tuple[int, ...] | None = None
     """The shape of one environment's recurrent state, or None for a policy with no memory."""
+    previous_action: PreviousAction | None
     preprocessing: Preprocessing | Callable[[], Preprocessing | None] | None = None
     """What the environment's wrappers do before and after this policy, or a function that finds out. For export."""
     unsaved_attributes: tuple[str, ...] = ("preprocessing",)
     agent_ids = 0
     """How many agents it tells apart, if it is told which one it plays."""
     use_action_masks = False
-    _observes_mask = False
+    _observes_mask = _takes_histories = False
 
     def __init__(self, architecture: Architecture, orthogonal: bool = False) -> None:
         super().__init__()
@@ -58,6 +60,9 @@ class Policy(nn.Module):
         self.normalizer = ObservationNorm(architecture.encoder_space, architecture.config.norm_obs)
         self.encoder = architecture.shared_encoder(orthogonal)
         self.register_buffer("was_masked", torch.tensor(False))
+        self.previous_action = architecture.previous_action
+        if memory := architecture.memory_of_encoders:
+            self._takes_histories, self.state_shape = True, (self._state_size(memory),)
 
     @property
     def device(self) -> torch.device:
@@ -70,8 +75,40 @@ class Policy(nn.Module):
         return self._observes_mask and self.use_action_masks
 
     def features(self, obs: Tree) -> Tree:
-        """What the actor and the critics take, from raw observations."""
-        return self.encoder(self.normalizer(obs))
+        """What the actor and the critics take, from raw observations. If the encoder has memory, from a history."""
+        return self.encoder(self.normalized(obs))
+
+    def normalized(self, obs: Tree) -> Tree:
+        """What the encoder takes, from raw observations or a history of them."""
+        if self._takes_histories and isinstance(obs, dict) and "steps" in obs:
+            return obs | {"obs": self.normalizer(obs["obs"])}
+        return self.normalizer(obs)
+
+    def recall(self, obs: Tree, state: Tensor | None = None) -> tuple[Tree, Tensor | None]:
+        """One step's `features`. If the encoder has memory, also its next state, which `with_action` completes."""
+        if not self._takes_histories:
+            return self.features(obs), None
+        encoder = self._recurrent_encoder()
+        features, state = encoder.step(self.normalizer(obs), self.state_or_zeros(state, obs))
+        return features if self.actor.encoder is None else {RECALLED: features}, state
+
+    def with_action(self, state: Tensor, action: Tree) -> Tensor:
+        """The policy's next state, from its memory's and the action that is taken, in the environment's units."""
+        if self.previous_action is None:
+            return state
+        codes = self.previous_action(action)
+        return torch.cat([state, codes if state.ndim == 2 else codes[:, None].expand(-1, state.shape[1], -1)], dim=-1)
+
+    def state_after(self, history: Batch) -> Tensor:
+        """The state that follows the last step of a history of raw observations."""
+        _, state = self._recurrent_encoder().unroll(self.normalized(history))
+        return self.with_action(state, take(history["action"], np.s_[:, -1]))
+
+    def state_or_zeros(self, state: Tensor | None, rows: Tree) -> Tensor:
+        """With None, the state at an episode's start for each of `rows`."""
+        if state is not None:
+            return state
+        return torch.zeros(leaves(rows)[0].shape[0], *(self.state_shape or ()), device=self.device)
 
     def forward(
         self,
@@ -104,9 +141,11 @@ class Policy(nn.Module):
         if isinstance(obs, Tensor) and isinstance(structure, spaces.Space) and obs.ndim == len(structure.shape or ()):
             raise UsageError(f"a policy takes a batch, not one observation of shape {structure.shape}: use predict")
         with evaluation_mode(self):
-            distribution, state = self._step(self.features(obs), state, mask)
+            features, recalled = self.recall(obs, state)
+            distribution, state = self._step(features, state, mask)
         value = distribution.mode() if deterministic else distribution.sample(generator)
-        return PolicyOutput(self.actions.legal(self.actions.to_env(value)), state)
+        action, state = self.actions.legal(self.actions.to_env(value)), state if recalled is None else recalled
+        return PolicyOutput(action, None if state is None else self.with_action(state, action))
 
     @torch.no_grad()
     def predict(
@@ -142,8 +181,14 @@ class Policy(nn.Module):
         return tree_map(as_single, space_tree(self.action_space), action), state
 
     def _step(self, features: Tree, state: Tensor | None, mask: Tensor | None) -> tuple[Any, Tensor | None]:
-        """The distribution of actions in the network's units, and the next state."""
+        """The distribution of actions in the network's units, and the next state of any memory in the branches."""
         raise NotImplementedError
+
+    def _recurrent_encoder(self) -> RecurrentEncoder:
+        return cast(RecurrentEncoder, self.encoder if self.actor.encoder is None else self.actor.encoder)
+
+    def _state_size(self, memory: Any) -> int:
+        return int(memory.state_size) + (self.previous_action.size if self.previous_action else 0)
 
 
 class Fixed(NamedTuple):

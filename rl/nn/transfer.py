@@ -1,5 +1,6 @@
 """Copies what one policy acts with into another, which may be of another algorithm."""
 
+import re
 from collections.abc import Mapping
 from typing import Any
 
@@ -9,6 +10,7 @@ from torch import Tensor, nn
 
 from rl.common.validation import require
 from rl.nn.actions import JointActions
+from rl.nn.history import RecurrentEncoder
 from rl.nn.layers import ACTIVATIONS
 from rl.nn.policies import GreedyPolicy, Policy
 from rl.nn.residual import ResidualBlock, ResidualNetwork
@@ -37,8 +39,7 @@ def copy_actor(policy: Policy, source: Policy, name: str) -> str:
         f"the networks of {name} don't fit this agent's: "
         f"give it the same {_listed(other or ['encoder', 'memory', 'kind of actor'])}, or {OTHER_WAY}",
     )
-    prefix = "" if policy.actor.encoder is None else "actor."
-    weights = {prefix * key.startswith("encoder.") + key: weight for key, weight in theirs.items()}
+    weights = {own: theirs[common] for common, own in _acting_names(policy).items()}
     weights |= {key: weight for key, weight in source.state_dict().items() if key == "actions.log_std"}
     policy.load_state_dict(weights, strict=False)
     parts = {"actor": "actor.", "encoder": "encoder.", "normaliser": "normalizer."}
@@ -46,10 +47,17 @@ def copy_actor(policy: Policy, source: Policy, name: str) -> str:
 
 
 def _acting_weights(policy: Policy) -> dict[str, Tensor]:
-    """Named as if the encoder were shared, whether it is or not."""
-    weights = policy.state_dict().items()
-    kept = {key: weight for key, weight in weights if key.startswith(("normalizer.", "encoder.", "actor."))}
-    return {key.replace("actor.encoder.", "encoder.", 1): weight for key, weight in kept.items()}
+    weights = policy.state_dict()
+    return {common: weights[own] for common, own in _acting_names(policy).items()}
+
+
+def _acting_names(policy: Policy) -> dict[str, str]:
+    """By the names that they would have if the encoder were shared, and any memory were the actor's."""
+    kept = [key for key in policy.state_dict() if key.startswith(("normalizer.", "encoder.", "actor."))]
+    common = [key.replace("actor.encoder.", "encoder.", 1) for key in kept]
+    if any(isinstance(module, RecurrentEncoder) for module in policy.modules()):
+        common = [re.sub(r"^encoder\.(?=encoder)", "", re.sub(r"^encoder(?=\.memory)", "actor", key)) for key in common]
+    return dict(zip(common, kept, strict=True))
 
 
 def _layout(policy: Policy, weights: Mapping[str, Tensor]) -> tuple[Any, ...]:

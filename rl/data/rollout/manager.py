@@ -28,7 +28,7 @@ from rl.nn.value_norm import ValueNorm
 FEW_LANES, MOST_STEPS_IN_A_GRAPH = 256, 4
 RESERVED = {
     *("obs", "reward", "terminated", "truncated", "next_obs", "next_state", "next_value", "advantage", "value_target"),
-    *("restart", "row"),
+    *("restart", "episode_start", "row"),
 }
 
 

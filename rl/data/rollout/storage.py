@@ -182,7 +182,8 @@ class RolloutStorage:
         """Shuffled batches that cover each step once.
 
         With a `sequence_length`, runs of that many rows stay together, and `restart` marks the rows whose
-        stored state doesn't follow from the row before.
+        stored state doesn't follow from the row before. If each run lies in one lane, `episode_start` marks the
+        restarts inside runs, whose state is zeros.
         """
         require(
             min(batch_size, sequence_length) >= 1 and (batch_size % sequence_length == 0 or batch_size >= len(self)),
@@ -197,6 +198,9 @@ class RolloutStorage:
         order = torch.randperm(count // sequence_length, generator=generator)
         if sequence_length > 1:
             batch["restart"] = self.last_steps().roll(1)
+            if not any(length % sequence_length for length in self.lengths):  # no sequence joins two lanes
+                batch["episode_start"] = batch["restart"].clone()
+                batch["episode_start"][::sequence_length] = False
             batch["restart"][::sequence_length] = True
             order = (order[:, None] * sequence_length + torch.arange(sequence_length)).flatten()
             order = torch.cat([order, torch.arange(len(order), count)])
