@@ -80,7 +80,7 @@ class Agent(AgentCore[ConfigT, PolicyT]):
         try:
             self.env = as_shown(self.env, config)
             self._check_spaces(self.env.single_observation_space, self.env.single_action_space)
-            config = self.config = fitted_to_env(config, self.env)
+            config = self.config = fitted_to_env(config, self.env, self.networks)
             if device is None and self.env.properties.device not in (None, self.device):
                 self._set_up(config, self.seed, self.env.properties.device, networks, distributed)
             require(

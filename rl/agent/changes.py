@@ -19,6 +19,7 @@ SHAPE_THE_NETWORKS = (
     *("hidden", "layer_norm", "image_features", "share_encoder", "norm_obs", "critic_only"),
     *("memory", "memory_size", "dueling", "code_grids", "cameras", "quantiles", "action_range"),
     *("central_critic", "agent_ids", "norm_values", "groups"),
+    *("memory_window", "memory_layers", "previous_action"),
 )
 KEPT_BY_THE_DATA = {
     *("gamma", "lambda_", "batch_size", "rollout_length", "norm_advantages", "norm_rewards", "episodes_per_update"),

@@ -8,6 +8,7 @@ import torch
 from gymnasium import spaces
 
 from rl.agent.config import AgentConfig
+from rl.agent.memory import fitted_to_memory, with_own_memory
 from rl.common.added_inputs import STATE, added_part, without_added
 from rl.common.settings import LinearSchedule
 from rl.common.spaces import Space, nbytes
@@ -15,6 +16,7 @@ from rl.envs.multi_agent.added_inputs import with_added_inputs
 from rl.envs.multi_agent.unlike_agents import own_part, parts_of
 from rl.envs.vector.base import VecEnv
 from rl.envs.vector.batched import BatchedVecEnv
+from rl.nn.architecture import Networks
 from rl.nn.encoders import has_image
 
 Config = TypeVar("Config", bound=AgentConfig)
@@ -41,8 +43,9 @@ def as_shown(env: VecEnv, config: AgentConfig) -> VecEnv:
     return with_added_inputs(env, vars(config).get("central_critic", False), config.agent_ids)
 
 
-def fitted_to_env(config: Config, env: VecEnv) -> Config:
+def fitted_to_env(config: Config, env: VecEnv, networks: Networks) -> Config:
     """The result has no setting left open."""
+    config = with_own_memory(config, networks)
     if not config.critic_only:
         whole, parts = without_added(env.single_observation_space), parts_of(env)
         found = {key for place in range(len(parts) or 1) for key in privileged_keys(own_part(whole, parts, place))}
@@ -61,7 +64,7 @@ def fitted_to_env(config: Config, env: VecEnv) -> Config:
         schedules = {name: value for name, value in vars(config).items() if isinstance(value, LinearSchedule)}
         schedules.pop("cloning_coef", None)  # it belongs to the demonstrations
         config = config.with_defaults(**{name: _stretched(value, env.num_envs) for name, value in schedules.items()})
-    return config.with_open(())
+    return fitted_to_memory(config).with_open(())
 
 
 def _within_limits(values: dict[str, Any], env: VecEnv) -> dict[str, Any]:

@@ -19,7 +19,7 @@ class _Distribution(nn.Module):
     def forward(self, states: Batch) -> Any:
         if isinstance(self.policy, ActorCritic):
             return self.policy.evaluate(states).distribution
-        features = self.policy.features(states["obs"])
+        features, _ = self.policy.recall(states["obs"], states.get("state"))
         if "action_mask" in states:
             return self.policy.distribution(features, states["action_mask"])
         return self.policy.distribution(features)

@@ -227,10 +227,14 @@ OTHER_VALUES = {
     **{"noise_theta": 0.9, "episodes_per_update": 2, "hindsight": "final", "hindsight_share": 0.1},
     **{"noise_color": 2.0, "code_grids": True, "reward_scale": 9.0, "demo_share": 0.1},
     **{"quantiles": 7, "dropped_quantiles": 0, "cloning_coef": 9.0, "desired_kl": 1e-6, "anneal_steps": 20},
+    **{"memory_window": 3, "memory_layers": 1, "burn_in": 0},
 }
 # What a setting needs beside it to matter, and those that don't change what is learned in this environment.
 NEEDS = {
-    **{name: {"memory": "lstm", "sequence_length": 4} for name in ("memory", "memory_size", "sequence_length")},
+    **{
+        name: {"memory": "lstm", "sequence_length": 4}
+        for name in ("memory", "memory_size", "sequence_length", "burn_in")
+    },
     **{"priority_beta": {"priority_alpha": 0.9}, "noise_theta": {"noise": "ou"}, "tau": {"target_period": 1}},
     **{"episodes_per_update": {"rollout_length": None, "update_period": None}},
     **{"temperature": {"learn_temperature": False}, "hindsight_share": {"hindsight": "future"}},

@@ -80,6 +80,8 @@ def _obstacle(algo: type[AnyAgent], task: Task, given: Mapping[str, Any], init_a
     """What the user has asked for that rules `algo` out."""
     if init_algo not in (None, algo.name) and {init_algo, algo.name} & {DQN.name, CrossQ.name}:
         return f"{algo.name}'s networks don't fit a policy from {init_algo}"
+    if "memory" in given and "burn_in" not in given and algo is not PPO:
+        return "with memory, ppo's settings need the least tuning"
     refused: dict[type[AnyAgent], set[str]] = {
         CrossQ: {"tau", "layer_norm"},
         DQN: {"share_encoder", "critic_lr", "critic_only"},

@@ -16,6 +16,7 @@ OPTIONS = [(name, {}) for name in ALGORITHMS] + [
     ("ppo", {"desired_kl": 0.01, "norm_obs": True, "norm_rewards": True, "memory": "gru", "sequence_length": 2}),
     ("sac", {"n_step": 3, "priority_alpha": 0.6, "norm_obs": True, "reward_scale": "auto", "noise_color": 1.0}),
     ("ddpg", {"noise": "ou"}),
+    ("dqn", {"memory": "gru", "sequence_length": 2, "previous_action": True, "n_step": 2, "priority_alpha": 0.6}),
 ]
 
 
