@@ -11,7 +11,7 @@ from gymnasium import spaces
 
 from rl.agent.checks import users_classes
 from rl.agent.core import AgentCore, AnyCore
-from rl.agent.state.saving import as_constructed
+from rl.agent.state.saving import PartsMissing, as_constructed
 from rl.common.added_inputs import STATE
 from rl.common.settings import CUSTOM_FUNCTION
 from rl.common.spaces import action_kinds
@@ -160,9 +160,7 @@ class InGroups(AgentCore[Any, Any]):
         return dict(self._algorithm.state_dict()) | {"groups": groups, "group_settings": settings}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        self._algorithm.load_state_dict(
-            {key: part for key, part in state.items() if key not in ("policy", "group_settings")}
-        )
+        loads = [(self._algorithm, {key: state[key] for key in state if key not in ("policy", "group_settings")})]
         disposable = dict.fromkeys(state["data"].keys() & {"disposable"}, True)
         for name, own in self.groups.items():
             settings, saved = state["group_settings"][name], state["groups"][name]
@@ -170,13 +168,26 @@ class InGroups(AgentCore[Any, Any]):
                 require(own.config.to_dict()[key] == settings.pop(key), f"{name}'s {key} was a function: use prepare=")
             parsed = vars(own.config.from_dict(settings))
             own.config = dataclasses.replace(own.config, **{key: parsed[key] for key in settings})
-            own.load_state_dict(saved | {"data": saved["data"] | disposable})
+            loads.append((own, saved | {"data": saved["data"] | disposable}))
+        missing = None
+        for owner, own_state in loads:
+            try:
+                owner.load_state_dict(own_state)
+            except PartsMissing as error:  # the caller may go on without those parts, but not without the rest
+                missing = error
+        if missing:
+            raise missing
 
     def apply_changed_settings(self, stored_config: Mapping[str, Any]) -> None:
         self._algorithm.apply_changed_settings(stored_config)
         changed = {name: old for name, old in self._changed_settings.items() if name not in FOR_THE_GAME}
         for own in self.groups.values():
             own.apply_changed_settings(own.config.to_dict() | changed)
+
+    def __getattr__(self, name: str) -> Any:
+        is_theirs = any(name in vars(own) for own in vars(self).get("groups", {}).values())
+        hint = f": each group has its own, as agent.groups[NAME].{name}" * is_theirs
+        raise AttributeError(f"this agent has no {name}{hint}")
 
     def __setattr__(self, name: str, value: Any) -> None:
         if name != "config" or "_built" not in vars(self):

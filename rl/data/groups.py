@@ -40,6 +40,11 @@ class GroupsDataManager(DataManager):
         """The groups that learn, and had an agent in the game during the latest collection."""
         self._waiting: list[str] = []
 
+    def __setattr__(self, name: str, value: Any) -> None:
+        is_setting = "players" in vars(self) and any(name in vars(type(data)) for data in self.groups.values())
+        require(not is_setting, f"each group has its own data: change {name} in agent.config, or in agent.groups")
+        super().__setattr__(name, value)
+
     @property
     def learners(self) -> dict[str, DataManager]:
         return {name: data for name, data in self.groups.items() if name not in self.players}

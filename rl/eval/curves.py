@@ -85,13 +85,14 @@ def _find_seeds(runs: Runs) -> list[tuple[str, list[Run]]]:
 
 
 def curves_with(curves: list[tuple[str, list[Run]]], metric: str) -> list[tuple[str, list[Run]]]:
-    """Without the groups that lack a column which another has, as a frozen one lacks its losses."""
+    """Without the groups that lack what another has, as a frozen one lacks losses, and an absent one episodes."""
 
     def is_anothers(run: Run) -> bool:
         file = _home(run.path) / "metrics.csv"
         columns = read_metrics(file).columns if run.groups and file.is_file() else []
-        owners = {column.partition("/")[0] for column in columns if metric in (column, column.partition("/")[2])}
-        return bool(owners - {metric}) and run.groups[0] not in owners
+        wanted = "episode_reward" if metric in ("r", "l") else metric
+        owners = {column.partition("/")[0] for column in columns if wanted in (column, column.partition("/")[2])}
+        return bool(owners - {wanted}) and run.groups[0] not in owners
 
     return [(label, seeds) for label, seeds in curves if not is_anothers(seeds[0])]
 

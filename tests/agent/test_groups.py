@@ -272,6 +272,15 @@ def test_vmas_has_groups_a_central_critic_and_an_exact_resume(tmp_path):
     assert rl.rl_evaluate(make, agent.policy, 4)["episode_lengths"] == [4] * 4
 
 
+def test_a_hook_that_is_left_out_leaves_no_group_unloaded(tmp_path):
+    go_on(agent := ppo())
+    agent.groups["cat"].policy.actor.register_forward_hook(lambda *_: None)
+    rl.save(agent, tmp_path)
+    with pytest.raises(UsageError, match="prepare="):
+        rl.load(tmp_path, Duel)
+    torch.testing.assert_close(weights(rl.load(tmp_path, Duel, prepare=lambda own: None)), weights(agent))
+
+
 class OwnCollect(PPO):
     def collect(self):
         return super().collect()
@@ -290,6 +299,7 @@ class OwnCollect(PPO):
         (lambda: ppo(Shifts, frozen_groups=("late",)), "frozen_groups needs groups"),
         (lambda: ppo(frozen_groups=("cat", "mouse")).collect(), "none would learn"),
         (lambda: ppo(log_std=-1), "for the group cat, log_std needs Box"),
+        (lambda: setattr(ppo().data, "gamma", 0.5), "each group has its own data"),
         (lambda: SAC(Unlike), "needs Box actions"),
         (lambda: OwnCollect(Duel), "can't have its own collect"),
         (lambda: ppo().set_player("cat", ppo().policy["mouse"]), "for the group cat, the policy has the spaces"),
