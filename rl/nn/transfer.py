@@ -8,9 +8,10 @@ import torch
 from gymnasium import spaces
 from torch import Tensor, nn
 
+from rl.common.tree import Tree
 from rl.common.validation import require
 from rl.nn.actions import JointActions
-from rl.nn.history import RecurrentEncoder
+from rl.nn.history import RecurrentEncoder, memory_inputs
 from rl.nn.layers import ACTIVATIONS
 from rl.nn.policies import GreedyPolicy, Policy
 from rl.nn.residual import ResidualBlock, ResidualNetwork
@@ -44,6 +45,13 @@ def copy_actor(policy: Policy, source: Policy, name: str) -> str:
     policy.load_state_dict(weights, strict=False)
     parts = {"actor": "actor.", "encoder": "encoder.", "normaliser": "normalizer."}
     return _listed([part for part, start in parts.items() if any(key.startswith(start) for key in theirs)])
+
+
+def head_inputs(policy: Policy, obs: Tree, state: Tensor | None = None) -> Tensor:
+    """What the actor's head gets. `state` may be that of another algorithm's policy with the same memory."""
+    state = state if state is None or state.ndim == 2 else state[:, 0]  # the actor's
+    inputs, memory = policy.actor.encode(policy.recall(obs, state)[0]), policy.actor.memory
+    return inputs if memory is None or state is None else memory(*memory_inputs(memory, inputs, state))[0]
 
 
 def _acting_weights(policy: Policy) -> dict[str, Tensor]:
