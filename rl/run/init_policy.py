@@ -24,7 +24,7 @@ from rl.nn.normalizers import RunningNorm
 from rl.nn.offline_networks import ActorPolicy
 from rl.nn.policies import DeterministicPolicy, GreedyPolicy, Policy, SquashedGaussianPolicy
 from rl.nn.target import Target
-from rl.nn.transfer import LEAST_LOG_STD, copy_actor
+from rl.nn.transfer import LEAST_LOG_STD, copy_actor, head_inputs
 from rl.run.checkpoint.agents import Prepare, restore_policy
 from rl.run.checkpoint.format import find_checkpoint
 
@@ -139,10 +139,10 @@ def _adapt_continuous_actor(agent: AnyAgent, source: Policy) -> list[str]:
 def _refit(agent: AnyAgent, source: Policy) -> float:
     """Regress the actor's head on the source's actions. Returns the mean absolute error that is left."""
     policy, size = agent.policy, agent.policy.actions.size
-    obs = _observations_of(source, agent)
+    steps = _steps_of(source, agent)
     with torch.no_grad():
-        inputs = torch.cat([policy.actor.encode(policy.features(batch)) for batch in obs])
-        wanted = torch.cat([source.actions.from_env(source(batch).action) for batch in obs]).to(agent.device)
+        inputs = torch.cat([head_inputs(policy, *step) for step in steps])
+        wanted = torch.cat([source.actions.from_env(source(*step).action) for step in steps]).to(agent.device)
         spreads = policy.actor.head(inputs)[:, size:]
 
     def errors(rows: Any) -> Tensor:
@@ -161,12 +161,14 @@ def _refit(agent: AnyAgent, source: Policy) -> float:
         return errors(slice(None))[:, :size].abs().mean().item()
 
 
-def _observations_of(source: Policy, agent: AnyAgent) -> list[Tree]:
+def _steps_of(source: Policy, agent: AnyAgent) -> list[Tree]:
+    """Batches of observations, each in a tuple with any states."""
     batches: list[Tree] = []
     with playing(agent.env, source, agent.device, agent.seed, deterministic=False) as collector:
         while collector.steps < REFIT_OBSERVATIONS:
             step = collector.step(collector.all_lanes)
-            batches.append(to_tensors(take(step.obs, list(step.lanes)), agent.device))
+            inputs = (step.obs, step.outputs["state"]) if source.state_shape else (step.obs,)
+            batches.append(to_tensors(take(inputs, list(step.lanes)), agent.device))
     return batches
 
 

@@ -20,8 +20,8 @@ from rl.envs import EnvRecipe, TorchPendulum
 from rl.errors import UsageError
 from rl.eval import export_policy
 from rl.nn import Networks
-from rl.nn.transfer import copy_actor
 from rl.run.algorithms import ALGORITHMS
+from rl.run.init_policy import init_from
 from tests.algos import toys
 from tests.algos.test_contract import NESTED, env_for, observations, same_weights
 from tests.algos.toys import learn, make_agent
@@ -167,17 +167,23 @@ def test_cloning_draws_each_step_equally_often_and_none_that_is_held_out():
     assert len(next(agent.batches())["action"][:, 0].unique()) == 10
 
 
-@pytest.mark.parametrize(("algo", "changes"), [("ppo", {}), ("td3", {}), ("td3", {"share_encoder": False})])
-def test_another_algorithm_takes_over_a_clone_with_its_memory(algo, changes):
+@pytest.mark.parametrize(
+    ("first", "algo", "changes"),
+    [("bc", "ppo", {}), ("bc", "td3", {}), ("ppo", "sac", {"share_encoder": False}), ("td3", "ppo", {})],
+)
+def test_another_algorithm_takes_over_a_policy_with_its_memory(first, algo, changes, monkeypatch):
+    monkeypatch.setattr("rl.run.init_policy.REFIT_OBSERVATIONS", 20)
+    monkeypatch.setattr("rl.run.init_policy.REFIT_STEPS", 100)
     env, settings = env_for("sac", NESTED), SMALL | PICTURES | {"activation": "relu"}
-    source, policy = (
-        offline_agent("bc", env, at_random(env()), **settings).policy,
-        make_agent(algo, env, seed=1, **settings | changes).policy,
+    source = (
+        offline_agent("bc", env, at_random(env()), **settings) if first == "bc" else make_agent(first, env, **settings)
     )
-    copy_actor(policy, source, "the clone")
-    obs = observations(NESTED, 3)
-    ours, theirs = (each(obs).state.reshape(3, -1)[:, :4] for each in (policy, source))
-    assert torch.equal(ours, theirs)
+    agent, obs = make_agent(algo, env, seed=1, **settings | changes), observations(NESTED, 3)
+    init_from(agent, source.policy, critic_warm_up=2, keep_lr=True)
+    ours, theirs = agent.policy(obs), source.policy(obs)
+    assert torch.equal(ours.state.reshape(3, -1)[:, :4], theirs.state.reshape(3, -1)[:, :4])
+    torch.testing.assert_close(ours.action, theirs.action, atol=0.05, rtol=0)
+    assert "critic_loss" in learn(agent, 20)
 
 
 @pytest.mark.parametrize(("algo", "suffix"), [("dqn", "onnx"), ("td3", "pt2")])
