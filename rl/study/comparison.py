@@ -12,6 +12,7 @@ import numpy as np
 
 from rl.common.settings import checked
 from rl.common.validation import require
+from rl.errors import UsageError
 from rl.eval.curves import Runs
 from rl.files.text import PathLike
 from rl.study.groups import Groups, differing, env_name, group_runs, named_groups
@@ -136,8 +137,8 @@ def _scores_of(runs: Sequence[Run], metric: str) -> tuple[dict[Run, float], list
                 )
         scores |= found
     if not scores:
-        known = ", ".join(sorted({name for run in runs for name in run.known_metrics()}))
-        require(False, f"no run has the metric {metric!r}: choose from {known} or train with --info-keys")
+        known = ", ".join(sorted({name for run in runs for name in run.known_metrics()})) or "metrics.csv's columns"
+        raise UsageError(f"no run has the metric {metric!r}: choose from {known}, or train with --info-keys")
     if lacking := [run for run in runs if run not in scores]:
         notes.append(f"Left out for having no {metric}: {_listed(lacking)}.")
     return scores, notes

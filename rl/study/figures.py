@@ -40,16 +40,20 @@ def curves(groups: Mapping[str, Sequence[Run]], colours: Mapping[str, str], metr
     if not lengths[column]:
         return None
     figure = _figure(3.2)
-    for row, axes in enumerate(figure.subplots(1, 2, sharey=True)):
-        for name, runs in groups.items():
-            points = [found[run][column] for run in runs]
-            end = min(own[row, -1] for own in points)
-            grid = np.linspace(min(max(own[row, 0] for own in points), end), end, POINTS)
-            values = np.stack([np.interp(grid, own[row], own[2]) for own in points])
-            axes.plot(grid, interquartile_mean(values), color=colours[name], marker="o" * int(grid[0] == end))
-            axes.fill_between(grid, *bootstrap_interval(values, resamples=500), color=colours[name], alpha=0.15, lw=0)
-        axes.set_xlabel(["Steps", "Seconds"][row])
-        axes.set_xlim(left=0)
+    panels, lines = figure.subplots(1, 2, sharey=True), []
+    for name, runs in groups.items():
+        points = [found[run][column] for run in runs]
+        end = min(own[0, -1] for own in points)
+        steps = np.linspace(min(max(own[0, 0] for own in points), end), end, POINTS)
+        seconds, values = (np.stack([np.interp(steps, own[0], own[row]) for own in points]) for row in (1, 2))
+        band = bootstrap_interval(values, resamples=500)
+        for axes, xs in zip(panels, (steps, np.median(seconds, axis=0)), strict=True):
+            lines += axes.plot(xs, interquartile_mean(values), color=colours[name], marker="o" * int(steps[0] == end))
+            axes.fill_between(xs, *band, color=colours[name], alpha=0.15, lw=0)
+    for axes, label in zip(panels, ("Steps", "Seconds (the median of the runs)"), strict=True):
+        axes.set(xlabel=label, xlim=(0, None))
+    for text in panels[1].legend(lines[::2], map(_label, groups), fontsize="small").get_texts():
+        text.set_parse_math(False)
     figure.axes[0].xaxis.set_major_formatter(EngFormatter(sep=""))
     figure.axes[0].set_ylabel(f"{_label(metric)} {sources[column]}", parse_math=False)
     return _as_svg(figure)

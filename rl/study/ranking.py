@@ -66,12 +66,14 @@ class Ranking:
 
     def tables(self) -> list[list[list[str]]]:
         groups = [[own.name, str(own.runs), as_text(own.iqm), own.interval_text] for own in self.groups]
-        pairs = [
-            [own.first, own.second, f"{own.probability:.0%}", "{:.0%} to {:.0%}".format(*own.interval), own.outcome]
-            for own in self.pairs
-        ]
-        for row, pair in zip(pairs, self.pairs, strict=True):
-            row[3] *= pair.outcome != "too few seeds"  # it would look sure
+        pairs = []
+        for own in self.pairs:
+            interval = (
+                "" if own.outcome == "too few seeds" else "{:.0%} to {:.0%}".format(*own.interval)
+            )  # or it looks sure
+            pairs.append(
+                [own.first, own.second, f"{own.probability:.0%}", interval, f"{own.outcome} (p = {own.p_value:.2g})"]
+            )
         tables = [[["group", "runs", "IQM", "95% interval"], *groups]]
         return tables + [[["group", "beats", "probability", "95% interval", "verdict"], *pairs]] * bool(pairs)
 
@@ -146,8 +148,8 @@ def _verdict(standings: Sequence[Standing], pairs: Sequence[Pair], envs: int, me
         )
     if close := others.get("can't tell"):
         sentences.append(
-            f"These seeds can't tell {first.name} from {_listed(close)}: any difference may be chance, "
-            "and more seeds could show one."
+            f"{first.name} comes first, but these seeds can't tell it from {_listed(close)}: that may be chance, "
+            "and more seeds could settle it."
         )
     if few := others.get("too few seeds"):
         needed = next(n for n in itertools.count(1) if _can_tell([(n, n)] * envs, math.comb(len(standings), 2)))

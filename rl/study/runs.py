@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from rl.common.settings import checked
 from rl.common.validation import require
 from rl.errors import UsageError
 from rl.eval.curves import numbers_in, read_metrics, task_label
@@ -55,8 +56,14 @@ class Run:
             return {name: results[name] for name in SEQUENCE_METRICS if is_whole and results.get(name) is not None}
         result = self._read(EVALUATION_FILE)
         saved = [int(path.name) for path in numbered_checkpoints(self.path / CHECKPOINTS)]
-        is_current = result.get("steps", -1) >= max([self.stored["steps"] or 0, *saved])
-        return evaluation_figures(result) | {"steps": result["steps"]} if is_current else {}
+        figures = evaluation_figures(result) | {"steps": result.get("steps", -1)}
+        where = f"in {self.path / EVALUATION_FILE}, the figure for"
+        numbers = {
+            name: checked(f"{where} {name}", value, float, parse=True)
+            for name, value in figures.items()
+            if value is not None
+        }
+        return numbers if numbers.get("steps", -1) >= max([self.stored["steps"] or 0, *saved]) else {}
 
     @functools.cached_property
     def last_row(self) -> dict[str, float]:
@@ -78,7 +85,7 @@ class Run:
 
     def evaluated(self, metric: str) -> float | None:
         column = metric if self.is_sequence else evaluation_column(metric)
-        return self.final[column] if self.final.get(column) is not None else self.last_row.get(column)
+        return self.final[column] if column in self.final else self.last_row.get(column)
 
     def logged(self, metric: str) -> float | None:
         """The mean of the last training episodes, or else the last value of any column of metrics.csv."""

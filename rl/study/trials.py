@@ -5,14 +5,17 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, Literal, TypedDict
 
+from rl.common.settings import checked
 from rl.common.validation import import_extra, require
 from rl.errors import UsageError
 from rl.files.atomic import write_json
 from rl.files.text import read_json
+from rl.run.run_folder import RUN_FILE, seed_folders
 from rl.study.space import Choices, Range
 
 STUDY_FILE, FORMAT = "study.json", {"format": "plain-rl study", "version": 1}
 RANDOM_TRIALS = 8
+State = Literal["running", "finished", "failed"]
 
 
 class Trial(TypedDict):
@@ -20,7 +23,7 @@ class Trial(TypedDict):
     """Trial 0 has the defaults."""
     drawn: dict[str, Any]
     settings: dict[str, Any]
-    state: Literal["running", "finished", "failed"]
+    state: State
     score: float | None
     error: str
 
@@ -34,17 +37,18 @@ class Trials:
         self.seconds = 0.0
         """Spent on the search so far."""
         if not self._path.exists():
-            is_empty = all(
-                path.name.startswith(".") or path.is_file() or path.name == "slurm" for path in folder.iterdir()
+            is_taken = any(
+                (folder / name).exists() for name in ("trials", "final", "best.toml", "report.html", RUN_FILE)
             )
-            require(
-                is_empty and not (folder / "best.toml").exists(), f"{folder} holds other work: choose another folder"
-            )
+            require(not (is_taken or seed_folders(folder)), f"{folder} holds other work: choose another folder")
             return
         try:
             stored = read_json(self._path)
             require(stored["version"] <= FORMAT["version"], f"{self._path} is of a later release: upgrade plain-rl")
             self.all, self.seconds, before = stored["trials"], stored["seconds"], stored["plan"]
+            for number, trial in enumerate(self.all):
+                trial["number"], trial["state"] = number, checked(f"in {self._path}, a state", trial["state"], State)
+                trial["score"] = checked(f"in {self._path}, a score", trial["score"], float | None)
         except UsageError:
             raise
         except (KeyError, TypeError, ValueError) as error:
