@@ -4,7 +4,7 @@ LOWEST := .venv-lowest
 BIN := $(VENV)/bin
 PIP := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 
-.PHONY: demo test wheel-check compile-check lowest-check windows-check third-party-check bench
+.PHONY: demo test wheel-check compile-check lowest-check windows-check third-party-check slurm-check bench
 
 # Trains PPO on CartPole, evaluates it and writes a video, in runs/demo. If that is taken, in runs/demo-2, and so on.
 demo: $(VENV)/.core
@@ -45,6 +45,11 @@ windows-check: .windows/installed
 # Installs other people's environments beside ours, and trains, resumes, evaluates and records each. ONLY="minigrid mpe2" runs those.
 third-party-check: $(VENV)/.core
 	$(BIN)/python .ci/third_party.py $(ONLY)
+
+# Starts a real Slurm on loopback, as root, and runs a study in which jobs are requeued and killed.
+slurm-check: $(VENV)/.core
+	$(PIP) --editable ".[tune,slurm]"
+	$(BIN)/python .ci/slurm_check.py
 
 # Installs what benchmarks/ needs.
 bench: $(VENV)/.core
