@@ -46,6 +46,7 @@ def main() -> None:
         run(rl, "eval", "run", "--episodes", 2)
         run(rl, "record", "run", "video.mp4")
         run(rl, "plot", "run", "--out", "curve.png")
+        run(rl, "compare", "run", "--out", "report.html")
         assert (folder / "video.mp4").stat().st_size and (folder / "curve.png").stat().st_size
     print("the installed package works")
 
