@@ -10,3 +10,12 @@ myst_enable_extensions, myst_heading_anchors = ["dollarmath"], 4
 default_role = "code"
 autodoc_default_options = {"members": True, "member-order": "bysource", "show-inheritance": True}
 autodoc_typehints, autodoc_inherit_docstrings, autodoc_preserve_defaults = "none", False, True
+
+
+def keep_bars(app, what, name, member, options, lines):
+    """Docstrings have formulas, as in pi(a|s), and a bar is markup in reStructuredText."""
+    lines[:] = [line if "`" in line else line.replace("|", "\\|") for line in lines]
+
+
+def setup(app):
+    app.connect("autodoc-process-docstring", keep_bars)
