@@ -1,9 +1,10 @@
 """What the presets learn in three of MPE2's games. It needs mpe2, and goes on where it was stopped.
 
-python -m benchmarks.teams [spread] [listener] [tag] [--work FOLDER]
+python -m benchmarks.teams [ROW ...] [--work FOLDER]
 """
 
 import argparse
+import functools
 import importlib.metadata
 import json
 import platform
@@ -43,71 +44,57 @@ def returns(env, policy, deterministic=True):
     return {name: round(own["mean_reward"], 2) for name, own in result.get("groups", {"return": result}).items()}
 
 
-def spread(work):
-    env, flags = (
-        EnvRecipe(SPREAD, args={"continuous_actions": True}),
-        "--env-arg continuous_actions=true --log-std -0.5",
-    )
-    for seed in SEEDS:
-        for name, critic in ("mappo", ""), ("independent", "--no-central-critic"):
-
-            def measure(name=name, critic=critic, seed=seed):
-                policy, cost = trained(SPREAD, work / name / f"seed{seed}", seed, f"{flags} {critic}")
-                return returns(env, policy) | cost
-
-            yield name, seed, measure
+def spread(out, seed, flags=""):
+    policy, cost = trained(SPREAD, out, seed, f"--env-arg continuous_actions=true --log-std -0.5 {flags}")
+    return returns(EnvRecipe(SPREAD, args={"continuous_actions": True}), policy) | cost
 
 
-def listener(work):
-    for seed in SEEDS:
-        for name, flags in ("both", ""), ("mute", "--player speaker=benchmarks.teams:mute"):
-
-            def measure(name=name, flags=flags, seed=seed):
-                policy, cost = trained(LISTENER, work / name / f"seed{seed}", seed, flags)
-                return returns(LISTENER, policy | ({"speaker": mute} if flags else {})) | cost
-
-            yield name, seed, measure
+def listener(out, seed, is_mute=False):
+    policy, cost = trained(LISTENER, out, seed, "--player speaker=benchmarks.teams:mute" * is_mute)
+    return returns(LISTENER, policy | ({"speaker": mute} if is_mute else {})) | cost
 
 
-def tag(work):
+def tag(out, seed):
     """Actions are sampled, since an untrained policy's likeliest action would make it worse than it is."""
-    for seed in SEEDS:
+    policy, figures = trained(TAG, out, seed)
+    first = PPO(TAG, rl.preset("ppo", TAG), seed=seed).policy
+    matches = {"trained": policy} | {f"untrained {name}": policy | {name: first[name]} for name in policy}
+    for match, players in matches.items():
+        figures |= {f"{match}: {name}": value for name, value in returns(TAG, players, False).items()}
+    return figures
 
-        def measure(seed=seed):
-            policy, figures = trained(TAG, work / f"seed{seed}", seed)
-            first = PPO(TAG, rl.preset("ppo", TAG), seed=seed).policy
-            matches = {"trained": policy, "untrained": first}
-            matches |= {f"untrained {name}": policy | {name: first[name]} for name in policy}
-            for match, players in matches.items():
-                figures |= {f"{match}: {name}": value for name, value in returns(TAG, players, False).items()}
-            return figures
 
-        yield "both", seed, measure
+ROWS = {
+    "mappo": spread,
+    "independent": functools.partial(spread, flags="--no-central-critic"),
+    "listener": listener,
+    "mute": functools.partial(listener, is_mute=True),
+    "tag": tag,
+}
 
 
 def main():
-    parts = {part.__name__: part for part in (spread, listener, tag)}
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("parts", nargs="*", default=list(parts))
+    parser.add_argument("rows", nargs="*", default=list(ROWS), help=", ".join(ROWS))
     parser.add_argument("--work", type=Path, default=Path("runs/teams"))
     args = parser.parse_args()
 
     def stored():
         return json.loads(RESULTS.read_text()) if RESULTS.exists() else {}
 
-    for part in args.parts:
-        for name, seed, measure in parts[part](args.work / part):
-            if str(seed) in stored().get(part, {}).get(name, {}):
+    for seed in SEEDS:
+        for name in args.rows:
+            if str(seed) in stored().get(name, {}):
                 continue
-            figures, results = measure(), stored()
-            row = results.setdefault(part, {}).setdefault(name, {})
+            figures, results = ROWS[name](args.work / name / f"seed{seed}", seed), stored()
+            row = results.setdefault(name, {})
             row.pop("mean", None)
             row[str(seed)] = figures
             row["mean"] = {key: round(statistics.fmean(each[key] for each in row.values()), 2) for key in figures}
             versions = {package: importlib.metadata.version(package) for package in ("torch", "mpe2")}
             results["machine"] = {"processor": platform.machine(), **versions}
             RESULTS.write_text(json.dumps(results, indent=1) + "\n")
-            print(part, name, seed, figures, flush=True)
+            print(name, seed, figures, flush=True)
 
 
 if __name__ == "__main__":

@@ -55,6 +55,8 @@ class MissingKey(UsageError):
 def evaluation_figures(result: Mapping[str, Any]) -> dict[str, float]:
     """An evaluation's means, as columns of metrics.csv."""
     figures = {evaluation_column(metric): result[key] for metric, (key, _) in BUILT_IN_METRICS.items() if key in result}
+    for name, own in result.get("groups", {}).items():
+        figures |= {f"{name}/{key}": value for key, value in evaluation_figures(own).items() if value is not None}
     return figures | {f"eval_info_{key}": mean for key, mean in result.get("mean_info", {}).items()}
 
 

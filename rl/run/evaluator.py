@@ -92,11 +92,7 @@ class Evaluator:
                 return {}
             if self._video_folder is not None:
                 rl_record(self._env, policy, 1, Path(self._video_folder, f"{self.evaluated_steps:010d}.mp4"), **options)
-        figures = evaluation_figures(result)
-        for name, own in result.get("groups", {}).items():
-            own_figures = evaluation_figures(own | {"mean_length": result["mean_length"]})
-            figures |= {f"{name}/{key}": value for key, value in own_figures.items() if value is not None}
-        return figures
+        return evaluation_figures(result)
 
     @contextlib.contextmanager
     def _borrowed(self) -> Iterator[None]:

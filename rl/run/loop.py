@@ -263,10 +263,9 @@ class Loop:
             figures.get(f"{own}eval_reward", -math.inf) >= target for own in sides.values()
         )
         with self.signals.interruptible(False):
+            column = evaluation_column(self.config.metric)
             for name, own in sides.items():
-                if (
-                    score := figures.get(own + evaluation_column(self.config.metric))
-                ) is not None and self.checkpointer:
+                if (score := figures.get(own + column, figures.get(column))) is not None and self.checkpointer:
                     self.checkpointer.save_if_best(-score if self.config.minimize else score, name)
             self._write_row(**figures)
             if reached and self.out:

@@ -55,6 +55,13 @@ def test_each_group_has_its_curve(run):
         assert len(axes.lines) == count
 
 
+def test_runs_are_compared_by_one_groups_return(run, capfd):
+    assert main(["compare", str(run)]) == 2 and "cat/eval_reward" in capfd.readouterr().err
+    assert main(["compare", str(run), "--metric", "cat/eval_reward"]) == 0
+    score = json.loads((run / "evaluation.json").read_text())["groups"]["cat"]["mean_reward"]
+    assert f"cat/eval_reward {score:.2f}" in capfd.readouterr().out
+
+
 def test_a_resume_gives_the_same_run(run, tmp_path, capfd):
     assert train(tmp_path, 72, "--central-critic", "--info-keys", "sum:hit") == 0
     assert main(["resume", str(tmp_path), "--steps", "144", "--env", DUEL]) == 0
