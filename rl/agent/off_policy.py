@@ -155,7 +155,7 @@ class OffPolicyAgent(Agent[ConfigT, PolicyT]):
             hindsight_share=config.hindsight_share,
             use_action_masks=config.use_action_masks,
             step_info_keys=config.step_info_keys,
-            state_bytes=4 * math.prod(self.policy.state_shape or [0]),
+            state_bytes=self.policy.state_bytes,
         )
         data.batch_size = config.batch_size
         return data

@@ -169,8 +169,9 @@ class OnPolicyAgent(Agent[ConfigT, ActorCritic]):
         return self.report(**extra)
 
     def require_room_to_learn(self) -> None:
-        needed = (self.data.period or 1) * self.data.nenv * self._row_bytes()
-        require_memory(needed, "a rollout", "lower rollout_length, num_envs or hidden")
+        needed = (self.data.period or 1) * self.data.nenv * (self._row_bytes() + self.policy.state_bytes)
+        sizes = "the memory's sizes" if self.config.memory else "hidden"
+        require_memory(needed, "a rollout", f"lower rollout_length, num_envs or {sizes}")
 
     @compilable
     def _act_in_rollout(self, obs: Tree, state: Tensor | None, action_mask: Tensor | None, *noise: Tensor) -> Batch:

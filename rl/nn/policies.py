@@ -1,5 +1,6 @@
 """Policies: raw observations in, actions in the environment's own units out."""
 
+import math
 from collections.abc import Callable
 from typing import Any, NamedTuple, cast
 
@@ -68,6 +69,11 @@ class Policy(nn.Module):
     def device(self) -> torch.device:
         """Where the weights are. Observations are moved there."""
         return self.was_masked.device
+
+    @property
+    def state_bytes(self) -> int:
+        """The size of one environment's recurrent state."""
+        return 4 * math.prod(self.state_shape or [0])
 
     @property
     def observes_mask(self) -> bool:

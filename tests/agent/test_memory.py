@@ -238,11 +238,14 @@ def test_what_cannot_have_memory_says_why():
             return super().act(obs, action_mask)
 
     dqn, demos = partial(make_agent, "dqn", gym.make("CartPole-v1"), num_envs=1), at_random(Counter())
+    huge = TRANSFORMER | {"memory_window": 60_000}
     for make, cause in [
         (lambda: offline_agent("iql", Counter, demos, memory="gru"), "IQL can't have memory, because"),
         (lambda: ALGORITHMS["sac"](Counter, rl.preset("sac", "", memory="gru"), demos=demos), "clone them with bc"),
         (lambda: make_agent("dqn", toys.BitFlipping, hindsight="final", **SMALL), "other goals"),
         (lambda: dqn(memory="gru"), "multiple of sequence_length"),
+        (lambda: dqn(buffer_size=10**7, **huge), "lower buffer_size"),
+        (lambda: make_agent("ppo", MASKED, rollout_length=10**7, **huge).require_room_to_learn(), "memory's sizes"),
         (lambda: dqn(burn_in=1), "burn_in needs memory"),
         (lambda: dqn(previous_action=True), "previous_action needs memory"),
         (lambda: dqn(memory_window=3, **SMALL), 'memory_window needs memory="transformer"'),

@@ -62,7 +62,8 @@ class SumAcrossEpisodes(Sum):
 
 
 def test_a_module_that_breaks_the_interface_is_refused():
-    check_memory(Sum(), 2, 2)
+    for memory in Sum(), RecurrentCell(2, 2, "lstm"), Transformer(2, 2, window=2, layers=2):
+        check_memory(memory, 2, 2)
     for memory, size, cause in [
         (nn.GRU(2, 2), 2, "state_size"),
         (Sum(), 5, r"\(batch, 5\) as memory_size says"),
