@@ -8,6 +8,7 @@ from typing import Any, TypeAlias
 from rl.run.flags import setting_text
 from rl.study.runs import Run
 
+ALWAYS_NAMED = 3  # settings
 Groups: TypeAlias = dict[str, dict[str, list[Run]]]
 """The runs, by their group's name and then their environment's."""
 
@@ -43,7 +44,7 @@ def _by_settings(runs: Sequence[Run], env_of: Callable[[Run], str], settings_of:
     families = _split(runs, lambda run: (env_of(run), run.settings["algo"]))
     names: dict[str, dict[str, None]] = defaultdict(dict)
     for (_, algo), family in families.items():
-        names[algo] |= dict.fromkeys(differing([settings_of(run) for run in family]))
+        names[algo] |= dict.fromkeys(_enough_to_tell_apart([settings_of(run) for run in family]))
     has_several_envs = len({env for env, _ in families}) > 1
     groups: Groups = defaultdict(dict)
     for (env, algo), family in families.items():
@@ -54,6 +55,18 @@ def _by_settings(runs: Sequence[Run], env_of: Callable[[Run], str], settings_of:
             for folder, part in _apart_if_seeds_repeat(cell).items():
                 groups[f"{name} in {folder}" if folder else name].setdefault(env, []).extend(part)
     return dict(groups)
+
+
+def _enough_to_tell_apart(settings: Sequence[Mapping[str, Any]]) -> list[str]:
+    """The first few names that differ, and of the rest only those that are needed."""
+
+    def kinds(names: list[str]) -> int:
+        return len({_key([each.get(name) for name in names]) for each in settings})
+
+    chosen: list[str] = []
+    for name in differing(settings):
+        chosen += [name] * (len(chosen) < ALWAYS_NAMED or kinds([*chosen, name]) > kinds(chosen))
+    return chosen
 
 
 def _name(algo: str, names: Iterable[str], settings: Mapping[str, Any], runs: list[Run], says_preset: bool) -> str:

@@ -135,7 +135,8 @@ class Run:
         """All else that decides what is learned, apart from the seed."""
         run, train = self.stored, self.stored["train"]
         config = _whole_config(run["algo"], json.dumps(run["config"]), bool(run.get("demos")))
-        settings = {"algo": run["custom_class"] or run["algo"], "method": run.get("method")} | config
+        algo = run.get("class_path") or run["custom_class"] or run["algo"]
+        settings = {"algo": "+".join(filter(None, [algo, run.get("method")]))} | config
         settings |= {key: value for key, value in (run["env"] or {}).items() if key not in ("id", "args", "time_limit")}
         settings |= {"steps": None if train.get("target_reward") is not None else run["steps"]}
         settings |= {"target_reward": train.get("target_reward"), "background": train.get("background", False)}

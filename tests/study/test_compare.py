@@ -64,6 +64,13 @@ def test_environments_are_scaled_and_their_presets_are_one_group():
     assert [ranking.pairs[0].outcome for ranking in (overall, *each)] == ["better", "too few seeds", "too few seeds"]
 
 
+def test_a_name_has_three_settings_and_any_that_are_needed():
+    many = {"lr": 0.5, "gamma": 0.5, "rollout_length": 5, "lambda_": 0.5}
+    for folder, settings in {"a": {}, "b": many, "c": many | {"epochs": 5}}.items():
+        write_runs(folder, [1], **settings)
+    assert [*rl.compare(".").groups][-1] == "ppo lr=0.5 gamma=0.5 rollout_length=5 epochs=5"
+
+
 def test_an_environments_arguments_are_settings_if_nothing_else_differs():
     write_runs("a", LOW, args={"g": 1})
     write_runs("b", HIGH, args={"g": 2})
