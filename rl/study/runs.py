@@ -84,13 +84,8 @@ class Run:
         return bool(self.final) or (not self.is_sequence and self.steps >= (self.stored["steps"] or 1))
 
     def evaluated(self, metric: str) -> float | None:
-<<<<<<< HEAD
-        column = metric if self.is_sequence else evaluation_column(metric)
-        return self.final[column] if column in self.final else self.last_row.get(column)
-=======
         column = metric if self.is_sequence or "/eval_" in metric else evaluation_column(metric)
-        return self.final[column] if self.final.get(column) is not None else self.last_row.get(column)
->>>>>>> 279cdfb (Add presets for three of MPE's games, and compare runs by a group's return)
+        return self.final[column] if column in self.final else self.last_row.get(column)
 
     def logged(self, metric: str) -> float | None:
         """The mean of the last training episodes, or else the last value of any column of metrics.csv."""
