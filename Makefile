@@ -4,7 +4,7 @@ LOWEST := .venv-lowest
 BIN := $(VENV)/bin
 PIP := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 
-.PHONY: demo test wheel-check compile-check lowest-check windows-check third-party-check slurm-check bench
+.PHONY: demo test docs wheel-check compile-check lowest-check windows-check third-party-check slurm-check bench
 
 # Trains PPO on CartPole, evaluates it and writes a video, in runs/demo. If that is taken, in runs/demo-2, and so on.
 demo: $(VENV)/.core
@@ -18,6 +18,11 @@ test: $(VENV)/.dev
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 	$(BIN)/pytest -q -ra --numprocesses auto --maxprocesses 4
+
+# Builds the site, with a reference from the docstrings. Open build/site/docs/index.html.
+docs: $(VENV)/.core
+	$(PIP) --editable ".[docs]"
+	$(BIN)/sphinx-build --quiet --fail-on-warning --conf-dir docs --builder html . build/site
 
 # Installs a built wheel with no extras, outside the checkout, and runs the commands there.
 wheel-check: $(VENV)/.dev

@@ -20,7 +20,9 @@ def anchors(page):
 
 
 @pytest.mark.parametrize(
-    "page", [page for page in PAGES if "```python" in page.read_text()], ids=lambda page: page.name
+    "page",
+    [page for page in PAGES if "```python" in page.read_text() and page.stem != "tutorial"],
+    ids=lambda page: page.name,
 )
 def test_the_code_on_each_page_runs(page, tmp_path, monkeypatch):
     if page.name == "screen-games.md" and not shutil.which("tesseract"):
@@ -44,6 +46,21 @@ def test_the_commands_on_the_first_pages_run(name, tmp_path):
         shorter = ["--steps", "100" if words[2] == "auto" else "1600"] * (words[1] == "train")
         finished = subprocess.run([sys.executable, "-m", *words, *shorter], cwd=tmp_path, capture_output=True)
         assert finished.returncode == 0, (words, finished.stderr)
+
+
+def test_the_tutorial_runs_from_start_to_end(tmp_path):
+    text = (ROOT / "docs/tutorial.md").read_text()
+    environment, use = PYTHON_BLOCK.findall(text)
+    (tmp_path / "battery.py").write_text(environment)
+    shorter = {"10_000": "100", "0 1 2 3": "0", "--trials 12": "--trials 1 --trial-seeds 1 --final-seeds 1"}
+    for command in re.findall(r"^rl .*", text, re.MULTILINE):
+        words = re.sub("|".join(shorter), lambda found: shorter[found[0]], command).split()
+        finished = subprocess.run([sys.executable, "-m", *words], cwd=tmp_path, capture_output=True)
+        assert finished.returncode == 0, (words, finished.stderr)
+    alone = "import sys; sys.modules.update(rl=None, torch=None)\n" + use
+    assert re.fullmatch(
+        rb"profit in a day: -?\d\.\d\d\s+", subprocess.check_output([sys.executable, "-c", alone], cwd=tmp_path)
+    )
 
 
 def test_the_config_file_on_the_page_of_runs_trains(tmp_path):
