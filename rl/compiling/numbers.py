@@ -21,6 +21,10 @@ MOST_NUMBERS = 256
 DEPENDS_ON_A_TENSOR = "its Python code depends on a tensor's value, as `if tensor` and `float(tensor)` do"
 
 
+class NeedsPlainSizes(NotCompilable):
+    """torch takes no `Number` as the first of several sizes, as in `torch.rand(self.num_envs, 2)`."""
+
+
 class Recording(Protocol):
     conditions: list[tuple[Callable[[], Any], Any]]
     remembered: list[Any]

@@ -13,7 +13,7 @@ from torch import Tensor
 from rl.compiling.carried import Carried, require_no_lost_sharing, storage_of
 from rl.compiling.dependencies import CONSTANTS
 from rl.compiling.graph import NotCompilable, instances, substitute
-from rl.compiling.numbers import MOST_NUMBERS, Number, this_thread
+from rl.compiling.numbers import MOST_NUMBERS, NeedsPlainSizes, Number, this_thread
 from rl.compiling.watch import Item, Watch
 
 if TYPE_CHECKING:
@@ -29,10 +29,6 @@ class NeedsEagerStep(Exception):
 
 class ChangesPythonState(NotCompilable):
     """It may do so only once, as when it fills a cache."""
-
-
-class NeedsPlainSizes(NotCompilable):
-    """torch takes no `Number` as the first of several sizes, as in `torch.rand(self.num_envs, 2)`."""
 
 
 @dataclasses.dataclass(slots=True)

@@ -12,8 +12,7 @@ import torch
 from rl.compiling import stand_ins
 from rl.compiling.dependencies import Search
 from rl.compiling.graph import NotCompilable, reason_for
-from rl.compiling.numbers import this_thread
-from rl.compiling.program import NeedsPlainSizes
+from rl.compiling.numbers import NeedsPlainSizes, this_thread
 from rl.compiling.recorder import Recorder, unrecorded
 from rl.compiling.rewriter import Rewriter
 from rl.compiling.watch import Watch
