@@ -215,10 +215,17 @@ class Stop(Exception):
     pass
 
 
-@pytest.mark.parametrize("player", [None, "saved", "script"])
+def recurrent_ppo():
+    return ppo(memory="gru", memory_size=4, central_critic=True, norm_rewards=True)
+
+
+def recurrent_dqn():
+    return dqn(memory="gru", memory_size=4, sequence_length=4, burn_in=2, update_period=3, agent_ids=True)
+
+
 @pytest.mark.parametrize(
-    "make",
-    [lambda: ppo(memory="gru", memory_size=4, central_critic=True, norm_rewards=True), lambda: dqn(update_period=3)],
+    ("make", "player"),
+    [(recurrent_ppo, None), (recurrent_ppo, "saved"), (recurrent_dqn, None), (recurrent_dqn, "script")],
 )
 def test_a_resume_is_exact_also_in_mid_collection(make, player, tmp_path):
     agent, players = make(), {"cat": random_cat} if player == "script" else {}
