@@ -78,10 +78,10 @@ def run(args: argparse.Namespace) -> int:
     except KeyboardInterrupt:
         print("stopped; the same command goes on", file=sys.stderr)
         return STOPPED
-    first = tuned.comparison.rankings[0].groups[0].name
+    first, *others = tuned.comparison.rankings[0].groups
     advice = (
         "Train with them"
-        if first == "tuned"
+        if first.name == "tuned" and all(own.iqm != first.iqm for own in others)
         else "They did no better than the defaults, so keep those, or try more trials. They train with"
     )
     lines = [f"On fresh seeds and episodes, {tuned.comparison}", "", f"The tuned settings: {described(tuned.settings)}"]

@@ -39,9 +39,10 @@ def read_search(path: PathLike | None) -> dict[str, Any]:
     return _with_field_names(search) if isinstance(search, dict) else {}
 
 
-def write_config(path: PathLike, settings: Mapping[str, Any]) -> None:
+def write_config(path: PathLike, settings: Mapping[str, Any], comment: str = "") -> None:
     """`settings` are JSON values, for any of the file's places."""
-    top, env, train = list[str](), ["", "[env]"], ["", "[train]"]
+    top = ["# " + "".join(letter if letter.isprintable() else "?" for letter in comment)] * bool(comment)
+    env, train = ["", "[env]"], ["", "[train]"]
     for name, value in settings.items():
         place = env if name in EnvRecipe.__dataclass_fields__ else train if name in vars(TrainConfig()) else top
         place.append(f"{name} = {_as_toml(value)}")

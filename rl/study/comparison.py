@@ -17,7 +17,8 @@ from rl.eval.curves import Runs
 from rl.files.text import PathLike
 from rl.study.groups import Groups, differing, env_name, group_runs, named_groups
 from rl.study.ranking import FEWEST_FOR_AN_INTERVAL, Ranking, rank
-from rl.study.runs import Run, runs_in
+from rl.study.runs import MADE_IN_PYTHON, Run, runs_in
+from rl.study.space import MOST_EXTRA_STEPS
 
 MOST_LISTED = 5  # folders in a note
 
@@ -169,6 +170,12 @@ def _cautions(groups: Groups, envs: Sequence[str]) -> Iterator[str]:
         planned = [run.settings["steps"] for run in runs if run.settings["steps"]]
         if planned and max(planned) > 1.05 * min(planned):
             yield f"The runs on {env} had unequal budgets, from {min(planned):,} to {max(planned):,} steps."
+        elif (taken := [run.steps for run in runs if run.settings["steps"] and not run.is_sequence]) and (
+            max(taken) > MOST_EXTRA_STEPS * min(taken)
+        ):
+            yield f"The runs on {env} took from {min(taken):,} to {max(taken):,} steps, since each ends a rollout."
+        if env.startswith(MADE_IN_PYTHON) and len(runs) > 1:
+            yield f"Runs on {env} don't record which one it was: see that it is the same for all."
         if len({*map(env_name, runs)}) > 1:
             names = ", ".join(differing([run.task[1] for run in runs]))
             yield f"The runs on {env} differ in the environment's {names}: see that the metric means the same in each."

@@ -92,7 +92,8 @@ class Command:
             with _STARTING:
                 if self._is_stopped:
                     return Ending(STOPPED)
-                words, variables = [sys.executable, "-m", "rl", *self.words], os.environ | self.variables
+                # Without -P, a file of the user's such as signal.py would hide the module of that name.
+                words, variables = [sys.executable, "-P", "-m", "rl", *self.words], os.environ | self.variables
                 self._process = process = subprocess.Popen(
                     words, stdin=subprocess.PIPE, stdout=output, stderr=log, env=variables, cwd=self.cwd
                 )

@@ -15,10 +15,11 @@ from rl.study.runs import Run
 
 
 def command_of(runs: Sequence[Run], out: str) -> str | None:
-    """For runs that differ only by seed. None where a part of them was made in Python."""
+    """For runs that differ only by seed. None where a part of them was made in Python, or they had ranks."""
     run, seeds = runs[0].stored, [own.seed for own in runs]
     algo = run.get("class_path") if run["custom_class"] else run["algo"]
     is_code = run["custom_networks"] or CUSTOM_FUNCTION in run["config"].values() or run.get("set_env_count")
+    is_code = is_code or run["first_step"] or run["world_size"] > 1
     if is_code or not (algo and run["env"] and run["steps"]) or None in seeds or runs[0].is_sequence:
         return None
     defaults = EnvRecipe(id="").to_dict() | TrainConfig().to_dict() | _preset_of(run)

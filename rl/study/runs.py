@@ -23,8 +23,10 @@ from rl.run.checkpoint.description import stored_config
 from rl.run.checkpoint.format import CHECKPOINTS, numbered_checkpoints
 from rl.run.run_folder import EVALUATION_FILE, RUN_FILE, read_run
 from rl.run.sequence.results import RESULTS_FILE
+from rl.study.trials import STUDY_FILE
 
 FOLDERS_DEEP = 4
+MADE_IN_PYTHON = "an environment made in Python"
 ONLY_FOR_SPEED = "compile", "workers"
 SEQUENCE_METRICS = "final_performance", "average_performance", "forgetting", "forward_transfer"
 
@@ -123,7 +125,7 @@ class Run:
             return ", ".join(task_label(task["env"]) for task in self.stored["sequence"]["tasks"]), {}
         if not (env := self.stored["env"]):
             shape = self.stored.get("observation_space", {}).get("shape")
-            return "an environment made in Python" + f" (observations {shape})" * bool(shape), {}
+            return MADE_IN_PYTHON + f" (observations {shape})" * bool(shape), {}
         return env["id"], env["args"] | ({"time_limit": env["time_limit"]} if env.get("time_limit") else {})
 
     def _settings(self) -> dict[str, Any]:
@@ -165,4 +167,5 @@ def _folders_of_runs(folder: Path, depth: int) -> Iterator[Path]:
         yield folder
     elif depth:
         for inner in sorted(folder.glob("[!.]*/")):
-            yield from _folders_of_runs(inner, depth - 1)
+            if not (inner.name == "trials" and (folder / STUDY_FILE).exists()):  # their luck chose the winner
+                yield from _folders_of_runs(inner, depth - 1)

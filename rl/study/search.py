@@ -28,10 +28,11 @@ from rl.study.trials import Trial, Trials
 FIRST_SEED, SEED_STRIDE = 10_000_000, 100_000
 TRIAL_OPTIONS = {"eval_period": 10**15, "eval_episodes": 10, "keep_checkpoints": 1}
 SAVE_SECONDS = 10.0
+MOST_ALIKE_FAILURES = 4
 
 
 class Search:
-    """`space_for` gives the space, from the config that the defaults turn out to have."""
+    """`space_for` gives the space, from the run.json that the defaults turn out to have."""
 
     def __init__(
         self,
@@ -55,8 +56,16 @@ class Search:
     def try_settings(self, most_trials: int | None, most_seconds: float | None, parallel: int) -> None:
         """Once the time is up, the trials under way still finish."""
         trials, began, saved = self.trials, time.monotonic() - self.trials.seconds, time.monotonic()
+        finished = trials.ranked(self.minimize)
+        require(
+            not finished or (self.folder / "trials").is_dir(),
+            f"{self.folder / 'trials'} is gone: restore it, or choose another folder",
+        )
+        # Then the cause was probably not in the settings.
+        may_be_mended = not finished or all(trial["state"] == "failed" for trial in trials.all[1:])
         for trial in trials.all or [trials.add({}, {})]:
-            if trial["state"] == "running":
+            if trial["state"] == "running" or (trial["state"] == "failed" and may_be_mended):
+                trial["state"], trial["error"] = "running", ""
                 self._start(trial)
         done = sum(trial["state"] != "running" for trial in trials.all)
         with tqdm(
@@ -80,6 +89,7 @@ class Search:
                     if trial["state"] == "running" and self._note(trial, folder, ending):
                         trials.save()
                         bar.update()
+                        self._require_hope()
                 if time.monotonic() - saved > SAVE_SECONDS:
                     trials.save()
                     saved = time.monotonic()
@@ -99,6 +109,13 @@ class Search:
                         self.say(f"{run} failed: {ending.error}")
                     bar.update()
 
+    def failure(self, trial: Trial) -> EnvError:
+        log = f"{self.folder / 'trials' / str(trial['number'])}/*/log.txt"
+        return EnvError(
+            f"every trial failed, trial {trial['number']} because {trial['error']}: see {log}, mend the cause, and "
+            "give the same command"
+        )
+
     def say(self, line: str) -> None:
         if self._progress:
             tqdm.write(line, file=sys.stderr)
@@ -109,13 +126,20 @@ class Search:
         seeds = (FIRST_SEED + SEED_STRIDE * index for index in range(first, first + self._trial_seeds))
         return {self.folder / "trials" / str(trial["number"]) / f"seed{seed}": seed for seed in seeds}
 
+    def _require_hope(self) -> None:
+        """A fault of the environment's would otherwise use up the budget."""
+        first = self.trials.all[0]
+        alike = [trial for trial in self.trials.all if trial["state"] == "failed" and trial["error"] == first["error"]]
+        if len(alike) >= MOST_ALIKE_FAILURES and not self.trials.ranked(self.minimize):
+            raise self.failure(first)
+
     def _knows_space(self) -> bool:
         """Only the defaults' run knows what they are on this environment. It also finds any mistake in the command."""
         if not self._space:
             for folder in self.runs_of(self.trials.all[0]):
                 if (folder / RUN_FILE).exists():
-                    self._config = read_run(folder)["config"]
-                    self._space = self._space_for(self._config)
+                    run = read_run(folder)
+                    self._config, self._space = run["config"], self._space_for(run)
                     self.say(
                         "searching " + "  ".join(f"{name.rstrip('_')}={part}" for name, part in self._space.items())
                     )
@@ -154,8 +178,10 @@ class Search:
     def _note(self, trial: Trial, folder: Path, ending: Ending) -> bool:
         """Returns whether the trial is over."""
         number, runs = trial["number"], self.runs_of(trial)
-        if ending.status and number == 0 and (ending.status == 2 or not (folder / RUN_FILE).exists()):
-            raise (UsageError if ending.status == 2 else EnvError)(ending.error)
+        if ending.status == 2 and number == 0:
+            raise UsageError(ending.error)
+        if ending.status and number == 0 and not (folder / RUN_FILE).exists():
+            raise EnvError(f"the defaults could not start ({ending.error}): rl train with the same flags tells more")
         if ending.status:
             trial["state"], trial["error"] = "failed", ending.error
             self.say(f"trial {number} failed: {ending.error}")

@@ -1,5 +1,6 @@
 """Which settings a search tries, and over which values."""
 
+import math
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -22,6 +23,7 @@ CHOICES: dict[str, list[Any]] = {
     "target_entropy_share": [0.1, 0.3, 0.5, 0.7],
     "expectile": [0.6, 0.7, 0.8, 0.9],
 }
+MOST_EXTRA_STEPS = 1.1  # times those of another run, for a fair comparison
 
 
 @dataclass(frozen=True)
@@ -41,7 +43,8 @@ class Range:
 
     def value(self, drawn: float, default: Any) -> Any:
         """Where the `default` is a schedule, this is its start, and it keeps its shape."""
-        number = drawn if type(drawn) is int else min(max(float(f"{drawn:.3g}"), self.low), self.high)
+        digits = 3 + int(math.log10(max(abs(self.low), abs(self.high)) / (self.high - self.low)))  # as for 0.999..1
+        number = drawn if type(drawn) is int else min(max(float(f"{drawn:.{digits}g}"), self.low), self.high)
         if not (schedule := _schedule_in(default)):
             return number
         end, after = (
@@ -72,8 +75,12 @@ class Choices:
         return ",".join(" ".join(map(str, each)) if isinstance(each, list) else str(each) for each in self.values)
 
 
-def default_space(config: Mapping[str, Any]) -> dict[str, Range | Choices]:
-    """For a run's stored config."""
+def default_space(config: Mapping[str, Any], lane_steps: float) -> dict[str, Range | Choices]:
+    """For a run's stored config, and its budget for each lane."""
+
+    def steps_taken(rollout_length: int) -> int:
+        return math.ceil(lane_steps / rollout_length) * rollout_length
+
     space: dict[str, Range | Choices] = {}
     for name, stored in config.items():
         value = schedule.start if (schedule := _schedule_in(stored)) else stored
@@ -83,9 +90,10 @@ def default_space(config: Mapping[str, Any]) -> dict[str, Range | Choices]:
             space[name] = Range(*(float(f"{value * TIMES_EITHER_WAY[name] ** power:.3g}") for power in (-1, 1)))
         elif name in DOUBLINGS_EITHER_WAY:
             reach = DOUBLINGS_EITHER_WAY[name]
-            space[name] = Choices(
-                sorted({max(round(value * 2.0**power), min(value, 2)) for power in range(-reach, reach + 1)})
-            )
+            values = {max(round(value * 2.0**power), min(value, 2)) for power in range(-reach, reach + 1)}
+            if name == "rollout_length":  # a run ends its last rollout, so a long one would win by taking more steps
+                values = {each for each in values if steps_taken(each) <= MOST_EXTRA_STEPS * steps_taken(value)}
+            space[name] = Choices(sorted(values))
         elif name in CHOICES and not schedule:
             space[name] = Choices(sorted({value, *CHOICES[name]}))
     return space

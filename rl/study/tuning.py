@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import re
+import shlex
 import shutil
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
@@ -22,7 +23,7 @@ from rl.run.algorithms import algorithm
 from rl.run.checkpoint.env_arguments import from_json
 from rl.run.config_file import fits_in_file, write_config
 from rl.run.flags import env_arg_flags, setting_flags
-from rl.run.run_folder import RUN_FILE, read_run
+from rl.run.run_folder import EVALUATION_FILE, RUN_FILE, read_run
 from rl.run.train_config import TrainConfig
 from rl.study.comparison import Comparison, compare
 from rl.study.jobs import Executor, Jobs
@@ -86,8 +87,8 @@ def tune(
     plan |= {"search": {name: str(part) for name, part in given.items()}, "default_search": default_search}
     plan |= {name: value for name, value in training.settings.items() if name not in FREE_TO_CHANGE}
 
-    def space_for(config: Mapping[str, Any]) -> dict[str, Range | Choices]:
-        usual = default_space(config) if default_search else {}
+    def space_for(run: Mapping[str, Any]) -> dict[str, Range | Choices]:
+        usual = default_space(run["config"], run["steps"] / run["num_envs"]) if default_search else {}
         space = {name: part for name, part in usual.items() if name not in training.settings} | given
         require(space, "there is nothing left to search: name a setting with --search")
         return space
@@ -144,8 +145,9 @@ def _discarded_if_mistaken(folder: Path) -> Iterator[None]:
     is_new = not any((folder / name).exists() for name in (STUDY_FILE, "trials"))
     try:
         yield
-    except (UsageError, EnvError):
-        if is_new and not any(folder.glob("trials/*/*/evaluation.json")):
+    except (UsageError, EnvError) as error:
+        sign_of_work = EVALUATION_FILE if isinstance(error, UsageError) else RUN_FILE
+        if is_new and not any(folder.glob(f"trials/*/*/{sign_of_work}")):
             shutil.rmtree(folder / "trials", ignore_errors=True)
             (folder / STUDY_FILE).unlink(missing_ok=True)
         raise
@@ -154,7 +156,7 @@ def _discarded_if_mistaken(folder: Path) -> Iterator[None]:
 def _winner(work: Search) -> Trial:
     """The best of the searched settings. The defaults meet it anyway."""
     if not (ranked := [trial for trial in work.trials.ranked(work.minimize) if trial["number"]]):
-        raise EnvError(f"every trial failed, the last because {work.trials.all[-1]['error']}")
+        raise work.failure(work.trials.all[-1])
     return ranked[0]
 
 
@@ -166,6 +168,8 @@ def _write_winner(work: Search, winner: Trial, path: Path) -> list[str]:
     settings = steps | training.settings | winner["settings"]
     flags = {name: settings.pop(name) for name in NOT_IN_A_FILE if name in settings and name not in run["config"]}
     args = {name: value for name, value in training.env_args.items() if fits_in_file(value)}
-    write_config(path, settings | ({"args": args} if args else {}))
     others = env_arg_flags({name: value for name, value in training.env_args.items() if name not in args})
-    return ["rl", "train", training.algo, training.env, f"--config={path}", *others, *setting_flags(flags)]
+    others += setting_flags(flags)
+    comment = f"This file can't hold these flags, so give them too: {shlex.join(others)}" * bool(others)
+    write_config(path, settings | ({"args": args} if args else {}), comment)
+    return ["rl", "train", training.algo, training.env, f"--config={path}", *others]

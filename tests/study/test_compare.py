@@ -89,6 +89,15 @@ def test_copies_unfinished_runs_and_stale_evaluations_are_left_out(command):
     assert "x=1 " in command("compare", "x=1=a", "y=backup").out
 
 
+def test_extra_steps_and_unknown_environments_are_noted():
+    write_runs("a", LOW)
+    Path("a/seed0/evaluation.json").write_text('{"steps": 128, "mean_reward": 9}')
+    for path in Path("a").glob("*/run.json"):
+        path.write_text(json.dumps(json.loads(path.read_text()) | {"env": None}))
+    steps, env = rl.compare("a").notes
+    assert "took from 64 to 128 steps" in steps and "don't record which" in env
+
+
 def test_runs_of_every_format_are_compared(command):
     result = json.loads(command("compare", *FIXTURES.glob("format-*"), "--json").out)
     scores = {Path(run["path"]).name: run["score"] for run in result["runs"]}

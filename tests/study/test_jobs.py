@@ -1,5 +1,6 @@
 import contextlib
 import subprocess
+import sys
 from concurrent.futures import Future
 from pathlib import Path
 
@@ -19,6 +20,12 @@ def test_a_job_waits_for_an_earlier_one_in_its_folder(monkeypatch):
             command, "_run", lambda: Ending(*[(0, "done"), (2, "", "another process is writing")][command._is_held()])
         )
         assert command() == Ending(0, "done")
+
+
+def test_a_file_of_the_users_hides_no_module_from_a_job(monkeypatch):
+    monkeypatch.setattr("sys.path", [path for path in sys.path if path not in ("", ".", str(Path.cwd()))])
+    Path("statistics.py").write_text("raise SystemExit(9)")
+    assert Command(["--version"])().status == 0
 
 
 def test_a_worker_that_died_is_a_killed_job():

@@ -1,5 +1,6 @@
 import json
 import signal
+from concurrent.futures import Future
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -8,7 +9,7 @@ import pytest
 import rl
 from rl.algos.ppo import PPO, PPOConfig
 from rl.envs import EnvRecipe
-from rl.errors import UsageError
+from rl.errors import EnvError, UsageError
 from rl.run.algorithms import BUILT_IN
 from rl.run.config_file import read_config, write_config
 from rl.run.run_folder import read_run
@@ -16,7 +17,7 @@ from rl.study.jobs import Ending
 from rl.study.space import Range, default_space
 from rl.study.trials import Trials
 from tests.run.support import WALK, Walk, same_weights
-from tests.study.support import TINY, InProcess
+from tests.study.support import TINY, InProcess, write_runs
 
 SMALL = TINY | {"rollout_length": 8, "batch_size": 16, "trial_seeds": 1, "final_seeds": 1, "parallel": 1}
 
@@ -45,6 +46,7 @@ def test_the_command_tunes_a_class_of_the_users_and_its_file_trains_the_winner(c
     assert 1 <= settings["bonus"] <= 2 and settings["gamma"] in (0.5, 0.6) and "lr" in settings
     assert "epochs" not in settings and "sum:age, lower is better" in out and "too few seeds" in out
     assert len({read_run(path.parent)["seed"] for path in Path("study").glob("*/*/*/run.json")}) == 5
+    assert Path("study/best.toml").read_text().splitlines()[0].endswith("give them too: --env-arg label=null")
     command(*out.splitlines()[-2].partition(": rl ")[2].split(), "--out", "again")
     assert same_weights("again", "study/final/trial1/seed0")
 
@@ -82,11 +84,35 @@ def test_the_search_moves_towards_better_scores(minimize):
 @pytest.mark.parametrize("algo", BUILT_IN)
 def test_every_default_space_holds_only_valid_settings(algo):
     config = rl.preset(algo, "CartPole-v1").to_dict()
-    space = default_space(config)
+    space = default_space(config, 10_000)
     assert "lr" in space
     for name, part in space.items():
         for drawn in (part.low, part.high) if isinstance(part, Range) else range(len(part.values)):
             rl.preset(algo, "CartPole-v1", **{name: part.value(drawn, config[name])})
+
+
+def test_no_rollout_wins_by_taking_more_steps():
+    assert default_space({"rollout_length": 64}, 250)["rollout_length"].values == [8, 16, 32, 64, 128, 256]
+    assert default_space({"rollout_length": 64}, 10)["rollout_length"].values == [8, 16, 32, 64]
+
+
+def test_a_narrow_range_is_not_rounded_to_its_ends():
+    assert Range(0.999, 0.9999).value(0.99945678, None) == 0.999457
+
+
+def test_a_fault_in_the_environment_ends_the_search_early_and_costs_no_trials():
+    class Faulty(InProcess):
+        def submit(self, command):
+            super().submit(command)
+            (future := Future()).set_result(Ending(1, error="KeyError: 'price'"))
+            return future
+
+    with pytest.raises(EnvError, match=r"trial 0 because KeyError: 'price': see .*log.txt"):
+        rl.tune("ppo", Walk, "study", executor=(faulty := Faulty()), **SMALL)
+    assert len(faulty.commands) == 4
+    tuned = rl.tune("ppo", Walk, "study", trials=4, executor=InProcess(), **SMALL)
+    assert [trial["state"] for trial in tuned.trials] == ["finished"] * 4
+    assert {run.seed for run in rl.compare(".").scores} == {0}  # and not the trials
 
 
 def test_a_schedule_keeps_its_shape():
@@ -112,9 +138,17 @@ def test_a_mistake_is_named_and_leaves_no_search(command, monkeypatch, words, me
     assert not [*Path().glob("study/[!.]*")]
 
 
+def test_a_tie_is_no_gain(command, monkeypatch):
+    write_runs("a", [500] * 5)
+    write_runs("b", [500] * 5)
+    tuned = rl.study.Tuned({}, Path(), [], rl.compare({"tuned": "a", "defaults": "b"}), [])
+    monkeypatch.setattr("rl.study.tuning.tune", lambda *_, **__: tuned)
+    assert "no better than the defaults" in command("tune", "ppo", WALK).out
+
+
 def test_a_written_config_reads_back():
     args = {"a b": 'é😀"\\\n\x7f', "c": [1, {"d": True}]}
-    write_config("my.toml", {"eval_period": None, "args": args, "steps": 5, "hidden": [3, 4], "lr": 1e-5})
+    write_config("my.toml", {"eval_period": None, "args": args, "steps": 5, "hidden": [3, 4], "lr": 1e-5}, "a\nb")
     expected = {"steps": 5}, {"hidden": [3, 4], "lr": 1e-5}, {"args": args}, {"eval_period": "none"}
     assert read_config("my.toml", PPOConfig) == expected
 
