@@ -239,11 +239,13 @@ class PufferLib:
     """What pufferlib.vector.make gives for native environments: arrays that it writes in place, and a list of logs."""
 
     single_observation_space, single_action_space, emulated = ONE, spaces.Box(-1, 1, (1,)), False
+    render_mode = None
 
     def __init__(self, num_envs=3, flags_time_outs=True):
         self.num_envs = self.num_agents = self.agents_per_batch = num_envs
         self.lanes, self.observations = Counters(num_envs), np.zeros((num_envs, 1), np.float32)
-        self.driver_env, self.flags_time_outs = SimpleNamespace(render_mode=None), flags_time_outs
+        self.driver_env, self.flags_time_outs = self, flags_time_outs
+        self.tick, self.log_interval, self.lengths = 0, 4, []
 
     def reset(self, seed=42):
         self.lanes.restart()
@@ -252,7 +254,9 @@ class PufferLib:
 
     def step(self, actions):
         lanes, ended = self.lanes, self.lanes.advance(actions)
-        logs = [{"n": len(ended), "episode_length": float(lanes.count[ended].mean())}] if len(ended) else [{}]
+        self.tick, self.lengths, logs = self.tick + 1, self.lengths + lanes.count[ended, 0].tolist(), []
+        if self.tick % self.log_interval == 0 and self.lengths:
+            logs, self.lengths = [{"n": len(self.lengths), "episode_length": np.mean(self.lengths)}], []
         lanes.restart(ended)
         self.observations[:] = lanes.count.numpy()
         truncated = lanes.timed_out.numpy() & self.flags_time_outs

@@ -32,6 +32,11 @@ def test_ale_logs_raw_returns_and_learns_from_clipped_rewards():
     assert score(EnvRecipe("ale_py.vector_env:AtariVectorEnv", args={"game": "space_invaders", **SHORT_GAME})) == raw
 
 
+def test_ale_that_is_known_to_clip_below_a_wrapper_is_refused():
+    with pytest.raises(UsageError, match="reward_clipping=False"):
+        ensure_vec_env(gym.vector.VectorWrapper(gym.make_vec("ALE/SpaceInvaders-v5", **SHORT_GAME)))
+
+
 def test_ale_whose_arguments_are_lost_says_that_its_returns_may_be_clipped():
     with pytest.warns(UserWarning, match="clipped returns"):
         score(AtariVectorEnv("space_invaders", **SHORT_GAME))

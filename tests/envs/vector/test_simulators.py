@@ -98,9 +98,40 @@ def test_evaluation_takes_each_lanes_episodes_in_turn(make):
 
 
 def test_the_simulator_is_left_set_up_as_it_was():
-    for env in (isaac := IsaacLab3()), (mjlab := Mjlab()):
+    for env in (isaac := IsaacLab3()), (mjlab := Mjlab()), (native := PufferLib()):
         PPO(env, SMALL_PPO).collect()
     assert not isaac.cfg.compute_final_obs and "final_obs" not in isaac.extras and mjlab.cfg.auto_reset
+    assert native.log_interval == 4
+
+
+def term(**changes):
+    return SimpleNamespace(**{"history_length": 0, "delay_max_lag": 0, "modifiers": None, "params": {}} | changes)
+
+
+@pytest.mark.parametrize(
+    ("cfg", "observed", "is_asked"),
+    [
+        ({"frame_stack": 2}, term(), False),
+        ({}, term(params={"frame_stack": 2}), False),
+        ({}, term(history_length=1), False),
+        ({}, term(delay_max_lag=2), False),
+        ({}, term(modifiers=[SimpleNamespace(func=SimpleNamespace(reset=print))]), False),
+        ({"frame_stack": 1}, term(params={"frame_stack": 1}, modifiers=[SimpleNamespace(func=abs)]), True),
+    ],
+)
+def test_isaac_lab_does_not_observe_twice_where_that_would_change_a_stack_or_a_filter(cfg, observed, is_asked):
+    class Counted(IsaacLab3):
+        observation_manager, calls = SimpleNamespace(_group_obs_term_cfgs={"policy": [observed]}), 0
+
+        def observe(self):
+            self.calls += 1
+            return super().observe()
+
+    vars((env := Counted()).cfg).update(cfg)
+    lanes = ensure_vec_env(env)
+    lanes.step_all(torch.zeros(3, 1))
+    env.calls = 0
+    assert (lanes.step_all(torch.zeros(3, 1)).final_obs is not None) == is_asked and env.calls == 1 + is_asked
 
 
 def test_the_time_limit_of_a_finite_horizon_is_a_termination():
@@ -205,6 +236,11 @@ def test_many_lanes_stagger_their_first_episodes_and_an_evaluation_does_not(make
     lengths = [[each.length for each in agent.data.episodes if each.lane == lane] for lane in range(0, 99, 3)]
     assert {own[0] for own in lengths} == {1, 2, 3, 4, 5} and {own[1] for own in lengths} == {5}
     assert rl.rl_evaluate(env, agent.policy, 99)["episode_lengths"] == LENGTHS * 33
+
+
+def test_a_maniskill_that_can_only_reset_all_lanes_together_is_not_staggered():
+    (env := ManiSkillVectorEnv(99)).base_env.reconfiguration_freq = 1
+    assert not PPO(env).config.stagger_episodes
 
 
 def test_one_with_no_clock_to_set_is_not_staggered():

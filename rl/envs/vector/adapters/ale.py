@@ -9,9 +9,14 @@ from gymnasium.vector import VectorEnv
 from gymnasium.wrappers.vector import ClipReward, RecordEpisodeStatistics
 
 from rl.common.tree import Tree
+from rl.common.validation import require
 from rl.envs.vector.adapters.gymnasium_vector import GymnasiumVecEnv
 from rl.envs.vector.batched import Outcomes, require_all_lanes
 
+CLIPPED_BELOW_WRAPPERS = (
+    "this AtariVectorEnv clips its rewards below its wrappers, so the game's returns can't be logged: pass it with no "
+    "wrapper, or make it with reward_clipping=False and put ClipReward over RecordEpisodeStatistics"
+)
 MAY_BE_CLIPPED = (
     "no reward so far is beyond 1, and this AtariVectorEnv doesn't tell whether it clips them. If so, the logs and "
     "evaluations have clipped returns: make it with gymnasium.make_vec and no wrapper, or with reward_clipping=False"
@@ -26,7 +31,8 @@ class AleVecEnv(GymnasiumVecEnv):
         require_all_lanes(base.batch_size, base.num_envs)
         arguments = dict(getattr(base.spec, "kwargs", {}))
         self._may_clip, self._has_paid = arguments.get("reward_clipping", True), False
-        if self._may_clip and "game" in arguments and env is base:
+        if self._may_clip and "game" in arguments:
+            require(env is base, CLIPPED_BELOW_WRAPPERS)
             arguments.pop("vectorization_mode", None)
             env = clipped_for_learning(type(base)(**arguments | {"num_envs": base.num_envs, "reward_clipping": False}))
             self._may_clip, owned = False, True

@@ -1,5 +1,6 @@
 """Isaac Lab's manager-based and direct environments."""
 
+import re
 from collections.abc import Sequence
 from typing import Any
 
@@ -30,6 +31,7 @@ class IsaacLabVecEnv(SimulatorVecEnv):
         # A task that has its own way to reset raises an error if it is asked for the final observation.
         has_own_reset = sum("_reset_envs_from_buffer" in vars(kind) for kind in type(base).__mro__) > 1
         self._can_ask_for_final_obs = hasattr(base.cfg, "compute_final_obs") and not has_own_reset
+        self._observes_the_past = _observes_the_past(base)
 
     def stagger(self, shares: Tensor) -> bool:
         return stagger_counters(self.base, shares)
@@ -45,6 +47,8 @@ class IsaacLabVecEnv(SimulatorVecEnv):
 
     def _step(self, actions: Tree) -> tuple[Sequence[Any], Tree]:
         """The five values, and any final observation."""
+        if self._observes_the_past:
+            return self.env.step(actions), None
         if self._can_ask_for_final_obs and not self.base.cfg.compute_final_obs:
             with set_for_now(self.base.cfg, "compute_final_obs", True):
                 outcome = self.env.step(actions)
@@ -75,6 +79,25 @@ class IsaacLabVecEnv(SimulatorVecEnv):
             return self.env.render()
         self.base.sim.forward()
         return visualizers[0].render_rgb_array()
+
+
+def _observes_the_past(base: Any) -> bool:
+    """Isaac Lab makes the final observation by observing all lanes a second time.
+
+    That would push each lane's frame into its stack twice, and it reads a term's history as it was a step before.
+    """
+    groups = getattr(getattr(base, "observation_manager", None), "_group_obs_term_cfgs", {})
+    terms = [term for group in groups.values() for term in group]
+    for term in terms:
+        has_filter = any(hasattr(modifier.func, "reset") for modifier in term.modifiers or ())
+        if term.history_length or getattr(term, "delay_max_lag", 0) or has_filter:
+            return True
+    # A direct task keeps what it likes, so only the names tell.
+    return any(
+        re.search("hist|stack", name) and value is not None and (not isinstance(value, int) or value > 1)
+        for owner in (vars(base), vars(base.cfg), *(term.params for term in terms))
+        for name, value in owner.items()
+    )
 
 
 def _memory_of(obs: Tree) -> set[int]:

@@ -26,7 +26,8 @@ class ManiSkillVecEnv(SimulatorVecEnv):
         super().__init__(env, base.num_envs, properties, _outermost(env, "_max_episode_steps"), owned=owned)
 
     def stagger(self, shares: Tensor) -> bool:
-        if self.time_limit is None or not hasattr(self.base, "elapsed_steps"):
+        resets_all_together = getattr(self.base, "reconfiguration_freq", 0)  # it rebuilds its scene then
+        if self.time_limit is None or resets_all_together or not hasattr(self.base, "elapsed_steps"):
             return False
         self.base.elapsed_steps.copy_((shares * self.time_limit).long())
         return True

@@ -1,5 +1,6 @@
 """PufferLib: a native environment, or what `pufferlib.vector.make` gives for native or wrapped ones."""
 
+import contextlib
 import warnings
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -11,8 +12,11 @@ from gymnasium.vector import AutoresetMode
 from rl.common.spaces import space_from_json, space_to_json
 from rl.common.tree import Array, Tree
 from rl.common.validation import require
+from rl.envs.vector.adapters.simulator import set_for_now
 from rl.envs.vector.base import EnvProperties, Info, quiet_display_probe
 from rl.envs.vector.batched import BatchedVecEnv, BatchInfos, Outcomes, Starts, require_all_lanes
+
+LOG_PERIODS = "report_interval", "log_interval"  # a native environment has either name
 
 
 class PufferLibVecEnv(BatchedVecEnv):
@@ -43,6 +47,9 @@ class PufferLibVecEnv(BatchedVecEnv):
         super().__init__(env, count, properties, owned=owned)
         self._rng, self._ages = np.random.default_rng(), np.zeros(count, int)
         self._was_ended, self._reports_each_step, self._unreported_ends = np.zeros(count, bool), True, 0
+        natives = getattr(env, "envs", [driver]) if is_stepped_here and not is_wrapped else []
+        self._log_periods = [(each, name) for each in natives for name in LOG_PERIODS if hasattr(each, name)]
+        self._never_withholds = bool(self._log_periods) or any(getattr(driver, name, 0) == 1 for name in LOG_PERIODS)
 
     def reset_all(self, seed: int | None) -> Starts:
         self._rng = self._rng if seed is None else np.random.default_rng(seed)
@@ -51,7 +58,10 @@ class PufferLibVecEnv(BatchedVecEnv):
         return Starts(self._unpacked(obs), BatchInfos({}))
 
     def step_all(self, actions: Tree, info_keys: Sequence[str] = ()) -> Outcomes:
-        obs, reward, terminated, truncated, infos = self.env.step(actions)
+        with contextlib.ExitStack() as stack:
+            for native, name in self._log_periods:
+                stack.enter_context(set_for_now(native, name, 1))
+            obs, reward, terminated, truncated, infos = self.env.step(actions)
         terminated, truncated = terminated != 0, truncated != 0
         infos = [infos] if isinstance(infos, Mapping) else list(infos)
         for info in infos:
@@ -97,7 +107,7 @@ class PufferLibVecEnv(BatchedVecEnv):
         """
         self._ages = (self._ages + 1) * ~ended
         self._unreported_ends += int(ended.sum())
-        found, is_of_one_step = np.zeros_like(ended), self._reports_each_step
+        found, is_of_one_step = np.zeros_like(ended), self._reports_each_step or self._never_withholds
         self._reports_each_step = bool(infos)
         if not infos:
             return found
