@@ -61,6 +61,20 @@ def test_it_lists_the_same_episodes():
     torch.testing.assert_close(episodes(True), episodes(False), rtol=1e-4, atol=1e-4)
 
 
+class WithMetrics(TorchPendulum):
+    def step(self, actions):
+        *outcome, info = super().step(actions)
+        ended = outcome[3].float()
+        return *outcome, info | {"log": {"ended": ended, "length": (5 * ended).sum() / ended.sum(), "level": 2}}
+
+
+@pytest.mark.parametrize("compile", [False, True])
+def test_its_metrics_are_kept_but_for_means_over_no_episodes(compile):
+    learn(agent := agent_on(WithMetrics)(compile), 120)
+    assert agent.env.metrics.take() == {"ended": (8, 40), "length": (5 * 8, 8), "level": (2 * 40, 40)}
+    assert not compile or has_simulator_graph(agent)
+
+
 class Rewarding(TorchPendulum):
     def step(self, actions):
         obs, reward, *rest = super().step(actions)

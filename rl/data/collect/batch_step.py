@@ -1,6 +1,6 @@
 """One step of all lanes. It reads no value from a device and holds no counter, so that it can be one compiled graph."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -8,6 +8,7 @@ from gymnasium.vector import AutoresetMode
 from torch import Tensor
 
 from rl.common.tree import CPU, Batch, Tree, to_tensors, tree_map
+from rl.compiling.program import after_the_graph
 from rl.data.collect.acting import ActFn, call_act_fn, needs_state
 from rl.data.collect.batch_boundary import BatchBoundary
 from rl.data.collect.boundary import LATE_MASK, BadOutput, Boundary, require_rows
@@ -77,6 +78,8 @@ class BatchStepper:
         read = self.boundary
         require_rows(outputs, self.env.num_envs)
         outcome = self.env.step_all(read.legal_actions(outputs["action"]), self._info_keys)
+        if isinstance(outcome.log, Mapping):
+            self._add_metrics(dict(outcome.log))
         obs_now, reward, terminated, truncated = read.read_outcome(outcome)
         ended, has_final_obs = terminated | truncated, outcome.final_obs is not None or not self.resets_at_once
         next_obs, next_state, next_mask = obs_now, None, None
@@ -105,6 +108,10 @@ class BatchStepper:
             return None if earlier is None else torch.ones_like(earlier)
         self.mask_is_observed = is_observed
         return self.boundary.read_masks(obs["action_mask"] if is_observed else infos)
+
+    @after_the_graph
+    def _add_metrics(self, log: Mapping[str, Any]) -> None:
+        self.env.metrics.add(log)
 
     def _last_mask(self, infos: BatchInfos, next_obs: Tree, ended: Tensor, mask: Tensor) -> Tensor:
         """Where a lane has been reset, `mask` is the new episode's."""

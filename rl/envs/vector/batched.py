@@ -75,6 +75,7 @@ class Outcomes(NamedTuple):
     infos: BatchInfos
     infos_now: BatchInfos
     final_obs: Tree = None  # only the rows that ended are read; None where the simulator can't give it
+    log: Any = None  # metrics for the caller to add, since a compiled step can't do that itself
 
 
 class BatchedVecEnv(VecEnv):

@@ -21,7 +21,10 @@ class SimulatorMetrics:
         self._latest_log: list[Any] = []
 
     def add(self, values: Mapping[str, Any], weight: Tensor | None = None) -> None:
-        """Take in the mean of each value. With a `weight` for each lane, it is over the lanes where that is true."""
+        """Take in the mean of each value. With a `weight` for each lane, it is over the lanes where that is true.
+
+        One that is not finite is left out, as is the mean over no episodes that a step with no end may give.
+        """
         if self.is_paused:
             return
         count = 1 if weight is None else weight.sum()
@@ -31,11 +34,12 @@ class SimulatorMetrics:
                 value = value.detach().float()
                 is_by_lane = weight is not None and weight.ndim > 0 and value.shape == weight.shape
                 total = value.where(weight, 0).sum() if weight is not None and is_by_lane else value.mean() * count
-            elif isinstance(value, Real | np.bool_) or _is_numbers(value):
-                total = float(np.mean(value)) * count
+                total, own_count = total.nan_to_num(0, 0, 0), total.isfinite() * count
+            elif (isinstance(value, Real | np.bool_) or _is_numbers(value)) and math.isfinite(mean := np.mean(value)):
+                total, own_count = float(mean) * count, count
             else:
                 continue
-            self._totals[name], self._counts[name] = self._totals[name] + total, self._counts[name] + count
+            self._totals[name], self._counts[name] = self._totals[name] + total, self._counts[name] + own_count
 
     def add_log(self, info: Mapping[str, Any], terminated: Tensor, truncated: Tensor) -> None:
         """`info["log"]`. Isaac Lab leaves an old one there until the next reset, and that must not count again."""

@@ -128,10 +128,12 @@ class GymnasiumVecEnv(BatchedVecEnv):
         if self.properties.device is not None and isinstance(batched, Mapping):
             final = batched.get("final_obs", batched.get("final_observation"))
             if final is None or all(isinstance(leaf, torch.Tensor) for leaf in leaves(final)):
-                if "log" in batched:
+                log = batched.get("log")
+                if self.is_simulator:  # in Isaac Lab's style, where an old log stays
                     self.metrics.add_log(batched, terminated, truncated)
+                    log = None
                 infos = BatchInfos(last_infos(batched, terminated, truncated, info_keys))
-                return Outcomes(obs, reward, terminated, truncated, infos, now, self._encodable(final))
+                return Outcomes(obs, reward, terminated, truncated, infos, now, self._encodable(final), log)
         return self._with_finals_by_lane(Outcomes(obs, reward, terminated, truncated, now, now), batched)
 
     def _with_finals_by_lane(self, outcome: Outcomes, batched: Any) -> Outcomes:
