@@ -1,6 +1,7 @@
 """Fits the settings that the user left alone to the environment. The agent's config, and so a run, keeps the result."""
 
 import dataclasses
+import inspect
 import re
 from typing import Any, TypeVar
 
@@ -34,7 +35,7 @@ def for_lanes(steps: int, lanes: int) -> int:
 def privileged_keys(space: Space) -> tuple[str, ...]:
     """The groups of a Dict that are meant for the critic, such as "critic" and "privileged_state"."""
     keys = sorted(space.spaces) if isinstance(space, spaces.Dict) else []
-    found = tuple(key for key in keys if PRIVILEGED & set(re.split("[^a-z]", key.lower())))
+    found = tuple(key for key in keys if PRIVILEGED & set(map(str.lower, re.findall("[A-Z]?[a-z]+|[A-Z]+", key))))
     return found if len(found) < len(keys) else ()
 
 
@@ -58,8 +59,8 @@ def fitted_to_env(config: Config, env: VecEnv, networks: Networks) -> Config:
         for index, kind in reversed(list(enumerate(kinds))):
             if rule := vars(kind).get("defaults_for_many_lanes"):
                 # A subclass that gives a setting a default of its own has chosen it.
-                chosen = {name for below in kinds[:index] for name in vars(below).get("__annotations__", ())}
-                values = _within_limits(rule(config, env.num_envs), env)
+                chosen = {name for below in kinds[:index] for name in inspect.get_annotations(below)}
+                values = _within_limits(rule(config.with_open(config.open_settings - chosen), env.num_envs), env)
                 config = config.with_defaults(**{name: values[name] for name in values.keys() - chosen})
         schedules = {name: value for name, value in vars(config).items() if isinstance(value, LinearSchedule)}
         schedules.pop("cloning_coef", None)  # it belongs to the demonstrations

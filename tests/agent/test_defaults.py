@@ -57,6 +57,7 @@ def test_few_lanes_change_nothing():
         PPOConfig(epochs=10, lr=3e-4),
         PPOConfig.from_dict({"epochs": 10, "lr": 3e-4}),
         dataclasses.replace(PPOConfig(epochs=10), lr=3e-4),
+        getattr(copy, "replace", dataclasses.replace)(PPOConfig(lr=3e-4), epochs=10),  # from Python 3.13 on
         pickle.loads(pickle.dumps(PPOConfig(epochs=10, lr=3e-4))),
         copy.deepcopy(PPOConfig(epochs=10, lr=3e-4)),
         rl.preset("ppo", "CartPole-v1", epochs=10, lr=3e-4, num_envs=None),
@@ -70,8 +71,9 @@ def test_a_subclass_keeps_its_own_default():
     @dataclasses.dataclass(frozen=True, kw_only=True)
     class Patient(PPOConfig):
         rollout_length: int = 100
+        lr: float = 1e-5
 
-    assert has(PPO(TorchCartPole(64), Patient()).config, rollout_length=100, batch_size=1600)
+    assert has(PPO(TorchCartPole(64), Patient()).config, rollout_length=100, batch_size=1600, lr=1e-5, desired_kl=None)
 
 
 def test_a_checkpoint_keeps_what_was_fitted(tmp_path):
@@ -90,6 +92,7 @@ def test_logs_and_evaluations_follow_the_lanes():
     [
         ("policy critic", ("critic",)),
         ("state privileged_state teacher", ("privileged_state", "teacher")),
+        ("obs privilegedObs CRITIC_OBS", ("CRITIC_OBS", "privilegedObs")),
         ("state criticality", ()),
         ("critic", ()),
     ],
