@@ -154,7 +154,7 @@ def setting_name(key: str, known: Iterable[str]) -> str:
     return next((field for field in known if field.rstrip("_") == name.rstrip("_")), name)
 
 
-def read_setting_flags(words: Sequence[str], groups: Sequence[Mapping[str, Any]], owner: str) -> list[dict[str, str]]:
+def read_setting_flags(words: Sequence[str], groups: Sequence[Mapping[str, Any]], owner: str) -> list[dict[str, Any]]:
     """Sort `--name VALUE...`, `--name=VALUE`, `--name` and `--no-name` into the groups that have those names.
 
     Each group maps names to their types.
@@ -167,7 +167,7 @@ def read_setting_flags(words: Sequence[str], groups: Sequence[Mapping[str, Any]]
     for word in words:
         require(given or word.startswith("--"), f"unexpected argument {word!r}: see rl train --help")
         given.append(word[2:].split("=", 1)) if word.startswith("--") else given[-1].append(word)
-    found: list[dict[str, str]] = [{} for _ in groups]
+    found: list[dict[str, Any]] = [{} for _ in groups]
     for key, *values in given:
         name = setting_name(key if values else key.removeprefix("no-"), homes)
         if name not in homes:
@@ -177,7 +177,9 @@ def read_setting_flags(words: Sequence[str], groups: Sequence[Mapping[str, Any]]
             raise UsageError(f"{owner} has no setting --{key}: {hint}")
         kind = groups[homes[name]][name]
         require(values or bool in (kind, *get_args(kind)), f"{flag(name)} needs a value: see rl train {owner} --help")
-        found[homes[name]][name] = " ".join(values) if values else str(not key.startswith("no-"))
+        text = " ".join(values) if values else str(not key.startswith("no-"))
+        keeps_spaces = kind == tuple[str, ...] and " " in "".join(values) and "," not in text  # as in "net profit"
+        found[homes[name]][name] = values if keeps_spaces else text
     return found
 
 

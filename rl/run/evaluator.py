@@ -52,6 +52,7 @@ class Evaluator:
         self.evaluated_steps, self._info_keys = agent.steps, info_keys_of(self._env, info_keys)
         self.declared_keys = info_keys_of(self._env)
         self._between_steps: Callable[[], None] | None = None
+        self._latest: dict[str, Any] = {}
 
     @property
     def is_due(self) -> bool:
@@ -92,6 +93,7 @@ class Evaluator:
                 return {}
             if self._video_folder is not None:
                 rl_record(self._env, policy, 1, Path(self._video_folder, f"{self.evaluated_steps:010d}.mp4"), **options)
+        self._latest = {"steps": self.evaluated_steps, "deterministic": self._deterministic, **result}
         return evaluation_figures(result)
 
     @contextlib.contextmanager

@@ -15,6 +15,8 @@ def setting_flags(values: Mapping[str, Any]) -> list[str]:
     for name, value in values.items():
         if isinstance(stored := setting_to_json(value), bool):
             words.append(flag(name if stored else f"no_{name}"))
+        elif isinstance(stored, str) and stored.startswith("-"):
+            words.append(f"{flag(name)}={stored}")
         else:
             words += [
                 flag(name),

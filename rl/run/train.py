@@ -15,7 +15,9 @@ from rl.agent.state.saving import as_constructed
 from rl.common.settings import Count, LinearSchedule, checked
 from rl.common.validation import require
 from rl.envs.ensure import EnvLike
+from rl.eval.evaluate import write_result
 from rl.eval.measures import BUILT_IN_METRICS
+from rl.files.atomic import atomic_file
 from rl.files.text import PathLike
 from rl.nn.actions import has_bounds
 from rl.run.background import require_background_works
@@ -23,7 +25,7 @@ from rl.run.evaluator import Evaluator
 from rl.run.logging.progress import warn_of_unusable_gpu
 from rl.run.loop import Loop, exited, waits_for_episodes
 from rl.run.loop_position import has_work_left
-from rl.run.run_folder import RUN_FILE, discarded_if_it_fails_at_once, join_run, locked, own_run
+from rl.run.run_folder import EVALUATION_FILE, RUN_FILE, discarded_if_it_fails_at_once, join_run, locked, own_run
 from rl.run.signals import StopSignals, Terminated
 from rl.run.train_config import TrainConfig, is_evaluated_on_itself, options_for
 
@@ -46,7 +48,7 @@ def train(
     `on_metrics` is called with each row of metrics. If it raises, the run is saved and the exception passed on.
     Ctrl-C and SIGTERM save a checkpoint, then raise KeyboardInterrupt and SystemExit.
     """
-    return run_training(agent, steps, out, options, eval_env=eval_env, on_metrics=on_metrics)
+    return run_training(agent, steps, out, options, eval_env=eval_env, on_metrics=on_metrics, keeps_evaluation=True)
 
 
 def run_training(
@@ -60,8 +62,12 @@ def run_training(
     remark: str = "",
     make_evaluator: Callable[[TrainConfig], Evaluator | None] | None = None,
     notes: Mapping[str, Any] | None = None,
+    keeps_evaluation: bool = False,
 ) -> dict[str, float]:
-    """`remark` is shown with the progress, once nothing has been refused. `notes` go into run.json."""
+    """`remark` is shown with the progress, once nothing has been refused. `notes` go into run.json.
+
+    `keeps_evaluation` stores the last one as the final one. The commands play further episodes for that.
+    """
     require(isinstance(agent, Agent), f"train takes an agent, such as PPO(env), not {type(agent).__name__}")
     folder, steps = None if out is None else Path(out), checked("steps", steps, Count)
     earlier = own_run(folder, agent).get("train", {}) if folder else {}
@@ -108,6 +114,10 @@ def run_training(
         if folder and notes and agent.peers.rank == 0:
             join_run(folder, agent, **notes)
         stopped = loop.run()
+        latest = loop.evaluator._latest if keeps_evaluation and loop.evaluator and not stopped else {}
+        if loop.out and latest.get("steps") == agent.steps:
+            with atomic_file(loop.out / EVALUATION_FILE) as partial:
+                write_result(latest, partial)
     if loop.failure is not None:
         raise loop.failure
     if stopped:

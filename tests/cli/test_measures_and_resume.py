@@ -6,6 +6,8 @@ from pathlib import Path
 import pytest
 
 import rl
+from rl.algos.ppo import PPO, PPOConfig
+from rl.cli.arguments import read_setting_flags, setting_flags, setting_groups
 from rl.envs import read_episodes
 from rl.errors import UsageError
 from rl.files.tables import Table
@@ -109,3 +111,15 @@ def test_a_run_of_an_earlier_format_goes_on(command, mistake, name):
     assert "gamma was" in mistake(*words, "--gamma", 0.5)
     command(*words, "--steps", run["steps"] + 1)
     assert rl.load("run").steps > run["steps"]
+
+
+def test_text_stays_whole_as_flags():
+    settings = {"info_keys": ["sum:net profit", "age"], "metric": "--x y"}
+    assert read_setting_flags(setting_flags(settings), setting_groups(), "ppo")[2] == settings
+
+
+def test_python_stores_its_last_evaluation():
+    agent = PPO("tests.run.support:Walk", PPOConfig(rollout_length=8, epochs=1, hidden=(8,)), seed=0)
+    row = rl.train(agent, 16, "run", progress=False, metric="sum:age")
+    final = json.loads(Path("run/evaluation.json").read_text())
+    assert (final["steps"], final["mean_info"]["sum:age"]) == (16, row["eval_info_sum:age"])
