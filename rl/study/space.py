@@ -78,7 +78,7 @@ class Choices:
 def default_space(config: Mapping[str, Any], lane_steps: float) -> dict[str, Range | Choices]:
     """For a run's stored config, and its budget for each lane."""
 
-    def steps_taken(rollout_length: int) -> int:
+    def steps_taken(rollout_length: float) -> float:
         return math.ceil(lane_steps / rollout_length) * rollout_length
 
     space: dict[str, Range | Choices] = {}
