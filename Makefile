@@ -56,9 +56,10 @@ slurm-check: $(VENV)/.core
 	$(PIP) --editable ".[tune,slurm]"
 	$(BIN)/python .ci/slurm_check.py
 
-# Installs what benchmarks/ needs.
+# Installs what benchmarks/ needs. The last three would bring other versions of Gymnasium and torch.
 bench: $(VENV)/.core
-	$(PIP) --editable ".[bench,mujoco,doom,screen]"
+	$(PIP) --editable ".[bench,mujoco,doom,screen]" distrax seaborn tensordict GitPython
+	$(PIP) --no-deps rejax gymnax==0.0.9 rsl-rl-lib
 
 $(VENV)/.core: pyproject.toml constraints.txt
 	test -x $(BIN)/python || $(PYTHON) -m venv $(VENV)
