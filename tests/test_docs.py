@@ -39,7 +39,6 @@ def test_the_code_on_each_page_runs(page, tmp_path, monkeypatch):
 def test_the_commands_on_the_first_pages_run(name, tmp_path):
     text = (ROOT / name).read_text()
     (tmp_path / "corridor.py").write_text(PYTHON_BLOCK.findall(text)[0])  # as the page on environments says
-    (tmp_path / "mine.py").write_text("import gymnasium\nmake_env = lambda: gymnasium.make('CartPole-v1')")
     commands = [shlex.split(line, comments=True) for line in re.findall(r"^rl .*", text, re.MULTILINE)]
     assert commands
     for words in commands:
