@@ -19,7 +19,8 @@ from rl.run import tune_process
 from rl.run.algorithms import ALGORITHMS, preset_steps
 
 RESULTS = Path("benchmarks/results/memory.json")
-SEEDS, EPISODES, EVALUATION_SEED = (0, 1, 2), 100, 10_000
+SEEDS, EPISODES, EVALUATION_SEED = 3, 100, 10_000
+FIRST_SEEDS = {"ppo-cartpole": 3}  # seeds 0 to 2 have had a say in this preset's length
 PENDULUM = "benchmarks.memory:velocity_only_pendulum"
 CARTPOLE, PREVIOUS, FIRST = (
     f"popgym-{name}Easy-v0" for name in ("PositionOnlyCartPole", "RepeatPrevious", "RepeatFirst")
@@ -56,16 +57,19 @@ def main() -> None:
     tune_process(1)
     results = json.loads(RESULTS.read_text()) if RESULTS.exists() else {}
     for name in parser.parse_args().names or TASKS:
-        algo, env, memories = TASKS[name]
+        (algo, env, memories), first = TASKS[name], FIRST_SEEDS.get(name, 0)
         for memory in [*memories, None]:
             runs = results.setdefault(name, {}).setdefault(memory or "none", {})
-            for seed in SEEDS:
+            for seed in range(first, first + SEEDS):
                 if str(seed) not in runs:
                     runs[str(seed)] = measure(algo, env, memory, seed)
                     RESULTS.write_text(json.dumps(results, indent=1) + "\n")
-            returns = "; ".join(f"{run['eval_return']:.3g}" for run in runs.values())
+            returns = "; ".join(f"{run['eval_return']:.4g}" for run in runs.values())
             seconds = max(run["cpu_seconds"] for run in runs.values())
-            print(f"| {name} | {memory or 'none'} | {runs['0']['steps']:,} | {returns} | {seconds:.0f} s |", flush=True)
+            print(
+                f"| {name} | {memory or 'none'} | {runs[str(first)]['steps']:,} | {returns} | {seconds:.0f} s |",
+                flush=True,
+            )
 
 
 if __name__ == "__main__":
