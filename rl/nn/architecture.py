@@ -3,7 +3,7 @@
 import copy
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Any, Literal, cast
 
 import torch
 from gymnasium import spaces
@@ -108,10 +108,10 @@ class Branch(nn.Module):
         state: Tensor | None = None,
         sequences: Sequences | None = None,
     ) -> Any:
-        """The head's output. With memory, which needs `state`, that and the memory's next state."""
+        """The head's output. With memory, that and the memory's next state. No `state` is an episode's start."""
         inputs = self.encode(features)
         if self.memory is not None:
-            assert state is not None
+            state = inputs.new_zeros(len(inputs), cast(int, self.memory.state_size)) if state is None else state
             given = memory_inputs(self.memory, inputs, state)
             inputs, state = self.memory(*given) if sequences is None else unroll_rows(self.memory, *given, sequences)
         output = self.head(inputs if action is None else torch.cat([inputs, action], dim=1))

@@ -161,7 +161,6 @@ def test_compiled_and_eager_agree(algo):
         ("sac", MIXED, "needs Box actions.*use ppo or a2c$"),
         ("td3", CHOICES, "or discrete-sac or dqn"),
         ("dqn", BOXES, "or sac, td3"),
-        ("sac", spaces.Tuple([spaces.Box(0, np.inf)]), "needs bounded actions"),
         ("dqn", spaces.Tuple([spaces.Discrete(10)] * 30), "combinations, too many"),
         ("ppo", spaces.Dict(say=spaces.Text(3)), "actions of type Text"),
         ("ppo", spaces.Dict(a=spaces.Dict()), "actions of type Dict"),

@@ -58,9 +58,8 @@ BOUNDED = [
     spaces.Box(-1, 1, (1,), np.float16),
 ]
 SINGLE_CHOICES = [spaces.Discrete(1), spaces.Discrete(4, start=-9), spaces.Discrete(3, start=2, **SMALL_TYPE)]
+UNBOUNDED = [spaces.Box(-np.inf, np.inf, (2,)), spaces.Box(5, np.inf, (1,))]
 ON_POLICY_ONLY = [
-    spaces.Box(-np.inf, np.inf, (2,)),
-    spaces.Box(5, np.inf, (1,)),
     spaces.MultiDiscrete([[2, 3], [1, 5]], start=[[1, 0], [-2, 7]], dtype=np.int32),
     spaces.MultiBinary(3),
     spaces.MultiBinary([2, 1]),
@@ -118,9 +117,11 @@ def test_every_observation_space(algo, tmp_path):
 @pytest.mark.filterwarnings("ignore:.*length of a multi-dimensional")
 def test_every_action_space_works_or_is_refused_by_name(algo, tmp_path):
     fitting = (
-        BOUNDED * (algo in CONTINUOUS) + SINGLE_CHOICES * (algo in DISCRETE) + ON_POLICY_ONLY * (algo in ON_POLICY)
+        (BOUNDED + UNBOUNDED) * (algo in CONTINUOUS)
+        + SINGLE_CHOICES * (algo in DISCRETE)
+        + ON_POLICY_ONLY * (algo in ON_POLICY)
     )
-    for space in [*BOUNDED, *SINGLE_CHOICES, *ON_POLICY_ONLY, spaces.Box(0, 1, (1,), bool), spaces.Text(2)]:
+    for space in [*BOUNDED, *UNBOUNDED, *SINGLE_CHOICES, *ON_POLICY_ONLY, spaces.Box(0, 1, (1,), bool), spaces.Text(2)]:
         if any(space is other for other in fitting):
             check_trains_saves_and_acts(algo, env_for(algo, action_space=space), tmp_path)
         else:

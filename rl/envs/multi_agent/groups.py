@@ -27,7 +27,7 @@ def find_groups(env: VecEnv, rules: Iterable[str] = ()) -> Groups:
     The other agents are grouped by their names without the numbers, as far as their spaces are the same.
     """
     agents, parts = env.properties.agents, parts_of(env)
-    require(agents, "groups are for games with several agents, such as PettingZoo's parallel environments")
+    require(agents, "groups are for games with several agents, as PettingZoo's parallel ones are: leave them out")
     groups: dict[str, tuple[str, ...]] = {}
     for rule in rules:
         name, equals, patterns = rule.rpartition("=")
