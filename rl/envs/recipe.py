@@ -4,7 +4,7 @@ import copy
 import dataclasses
 import functools
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, cast
 
@@ -123,7 +123,7 @@ class EnvRecipe(Settings):
             env = make(**arguments)
             if "box2d.lunar_lander" in str(spec.entry_point) and env.render_mode == "rgb_array":
                 env = UndecoratedUntilSeen(env)
-            hides_its_modes = not hasattr(creator, "metadata") and accepts(creator, "render_mode")
+            hides_its_modes = _declared_modes(creator) is None and accepts(creator, "render_mode")
             return _with_frames(env, make, arguments) if hides_its_modes else env, atari
         except (gym.error.Error, ModuleNotFoundError) as error:
             raise UsageError(f"can't make {self.id}: {error}") from error
@@ -154,7 +154,7 @@ class EnvRecipe(Settings):
         except TypeError as error:
             raise UsageError(f"{self.id} is {error}: give it with --env-arg NAME=VALUE") from None
         # Asking for frames seldom costs anything until one is drawn, and lets any run be recorded.
-        modes = getattr(creator, "metadata", {}).get("render_modes")
+        modes = _declared_modes(creator)
         renders = "render_mode" in signature.parameters if modes is None else "rgb_array" in modes
         if renders and accepts(creator, "render_mode") and not defaults.get("render_mode"):
             return {"render_mode": "rgb_array", **self.args}
@@ -208,6 +208,12 @@ class EnvRecipe(Settings):
             require_memory(needed, "a stack of frames", "lower frame_stack")
             env = wrappers.FrameStackObservation(env, stack_size)
         return env
+
+
+def _declared_modes(creator: Callable[..., Any]) -> Any:
+    """None for a function, and for a wrapper's class, whose `metadata` is a property."""
+    metadata = getattr(creator, "metadata", None)
+    return metadata.get("render_modes") if isinstance(metadata, Mapping) else None
 
 
 def _with_frames(env: Any, make: Callable[..., Any], arguments: dict[str, Any]) -> Any:

@@ -236,3 +236,18 @@ def test_lunarlander_simulates_its_exhaust_only_once_it_is_watched():
         assert np.array_equal(ours.render(), plain.render())
         ours.step(main_engine), plain.step(main_engine)
     assert ours.unwrapped.particles
+
+
+class ShortCartPole(gym.Wrapper):
+    def __init__(self, steps=3, render_mode=None):
+        super().__init__(gym.make("CartPole-v1", max_episode_steps=steps, render_mode=render_mode))
+
+
+class PassingCartPole(ShortCartPole):
+    def __init__(self, **arguments):
+        super().__init__(**arguments)
+
+
+def test_a_wrappers_class_is_an_environment():
+    assert EnvRecipe(f"{__name__}:ShortCartPole")().render_mode == "rgb_array"
+    assert EnvRecipe(f"{__name__}:PassingCartPole", args={"steps": 2})().spec.max_episode_steps == 2
