@@ -31,8 +31,9 @@ def with_own_memory(config: Config, networks: Networks) -> Config:
         return config
     require(isinstance(config, MemoryConfig), f"{type(config).__name__} has no memory: leave out Networks(memory=...)")
     require(
-        not isinstance(networks.memory, torch.nn.Module),
-        "give Networks(memory=...) the class, or a function that makes a module from (inputs, size), not a module",
+        callable(networks.memory) and not isinstance(networks.memory, torch.nn.Module),
+        "give Networks(memory=...) the class, or a function that makes a module from (inputs, size), not a module "
+        'or a name. Ours are a setting, as in memory="gru"',
     )
     kind = vars(config)["memory"]
     require(

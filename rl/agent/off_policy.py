@@ -183,7 +183,8 @@ class OffPolicyAgent(Agent[ConfigT, PolicyT]):
         return self._act_in_rollout(obs, masks, state) if self._acts_in_a_graph() else self._explored(obs, masks, state)
 
     def _act_from_state(self, obs: Tree, state: Tensor | None = None, action_mask: Tensor | None = None) -> Batch:
-        return self.act(obs, action_mask=action_mask, state=self.acting_policy.state_or_zeros(state, obs))
+        masks = {} if action_mask is None else {"action_mask": action_mask}  # a subclass's act may take none
+        return self.act(obs, state=self.acting_policy.state_or_zeros(state, obs), **masks)
 
     def _acts_in_a_graph(self) -> bool:
         is_frozen = self._warm_start_state is not None and self._warm_start_state["frozen"]

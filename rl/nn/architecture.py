@@ -146,6 +146,7 @@ class Architecture:
         self.previous_action = (
             PreviousAction(self.action_space) if self.memory and self.memory.previous_action else None
         )
+        self._state_sizes: set[Any] = set()
         probe, self.features = self._features_of(self.encoder_space)
         self.memory_of_encoders = probe.memory if isinstance(probe, RecurrentEncoder) else None
         """One like those that the encoders end in, if they do."""
@@ -200,6 +201,12 @@ class Architecture:
         sizes = features + (self.previous_action.size if self.previous_action else 0), config.memory_size
         if self.networks.memory is not None:
             check_memory(memory := self.networks.memory(*sizes), *sizes)
+            self._state_sizes.add(memory.state_size)
+            require(
+                len(self._state_sizes) == 1,
+                "the actor sees less than a critic does, and their memories need the same state_size: "
+                "let it follow from memory_size alone, and not from the number of inputs",
+            )
             return memory
         if config.memory == "transformer":
             return Transformer(*sizes, config.memory_window, config.memory_layers)

@@ -8,8 +8,10 @@ A memory is a module that is made from `(inputs, size)`, and has:
   `starts` is (batch, time), and true at the steps that begin from zeros.
 """
 
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
@@ -78,30 +80,61 @@ def check_memory(memory: Any, inputs: int, size: int) -> None:
     """Try a user's module, which also gives its lazy layers their shapes."""
     state_size = getattr(memory, "state_size", None)
     require(
-        isinstance(memory, nn.Module) and isinstance(state_size, int) and state_size > 0,
+        isinstance(memory, nn.Module) and isinstance(state_size, int | np.integer) and state_size > 0,
         "Networks(memory=...) must make a module with state_size, the numbers in one lane's state: "
         "wrap a layer such as nn.GRU in a module of your own",
     )
-    steps, starts = torch.linspace(-1, 1, 8 * inputs).view(2, 4, inputs), torch.arange(8).view(2, 4) == 2
-    outputs, state = [], torch.zeros(2, memory.state_size)
+    steps, starts = torch.linspace(-1, 1, 10 * inputs).view(2, 5, inputs), torch.arange(10).view(2, 5) == 3
+    outputs, states = [], [torch.zeros(2, memory.state_size)]
     with torch.no_grad(), evaluation_mode(memory.cpu()):
         for step, begins in zip(steps.unbind(1), starts.unbind(1), strict=True):
-            result = memory(step, state * ~begins[:, None])
+            state = states[-1] * ~begins[:, None]
+            output, next_state = _tried_step(memory, step, state, size)
             require(
-                _shapes(result) == [(2, size), (2, state_size)],
-                f"a memory must return its outputs, of shape (batch, {size}) as memory_size says, and its next "
-                f"state, of shape (batch, {state_size}); for a batch of 2, this one gave {_shapes(result)}",
+                _are_close(_tried_step(memory, step[1:], state[1:], size), (output[1:], next_state[1:])),
+                "a memory's results for a lane must follow from that lane's inputs and state alone: keep nothing in "
+                "the module between calls, draw no random numbers in eval mode, and don't mix the rows of a batch",
             )
-            outputs.append(result[0])
-            state = result[1]
+            outputs.append(output)
+            states.append(next_state)
         if hasattr(memory, "unroll"):
-            result, wanted = memory.unroll(steps, torch.zeros_like(state), starts), (torch.stack(outputs, 1), state)
+            result = _leaving_alone(memory.unroll, steps[:, 1:], states[1], starts[:, 1:])
             require(
-                _shapes(result) == _shapes(wanted)
-                and all(torch.allclose(*pair, rtol=1e-3, atol=1e-4) for pair in zip(result, wanted, strict=True)),
-                "a memory's unroll must give what its forward gives step by step, from zeros where starts is true: "
-                "mend it, or leave it out",
+                _are_close(result, (torch.stack(outputs[1:], 1), states[-1])),
+                "a memory's unroll must give what its forward gives step by step, from the state that it is given, and "
+                "from zeros where starts is true: mend it, or leave it out",
             )
+
+
+def _tried_step(memory: Any, inputs: Tensor, state: Tensor, size: int) -> Any:
+    result, rows = _leaving_alone(memory, inputs, state), len(inputs)
+    require(
+        _shapes(result) == [(rows, size), state.shape],
+        f"a memory must return its outputs, of shape (batch, {size}) as memory_size says, and its next "
+        f"state, of shape (batch, {state.shape[1]}); for a batch of {rows}, this one gave {_shapes(result)}",
+    )
+    require(
+        all(part.dtype is torch.float32 and part.isfinite().all() for part in result),
+        "a memory's outputs and state must be finite and float32, also from the zeros that begin an episode",
+    )
+    return result
+
+
+def _leaving_alone(method: Callable[..., Any], *given: Tensor) -> Any:
+    """Calls it with slices of wider tensors, as training does."""
+    slices = [functional.pad(part, (0, 1))[..., :-1] for part in given]
+    result = method(*slices)
+    require(
+        all(map(torch.equal, slices, given)),
+        "a memory must not change its arguments in place: write state = state + x, and not state += x",
+    )
+    return result
+
+
+def _are_close(result: Any, wanted: tuple[Tensor, Tensor]) -> bool:
+    return _shapes(result) == _shapes(wanted) and all(
+        torch.allclose(*pair, rtol=1e-3, atol=1e-4) for pair in zip(result, wanted, strict=True)
+    )
 
 
 def _shapes(result: Any) -> list[Any]:

@@ -257,3 +257,66 @@ def test_what_cannot_have_memory_says_why():
     ]:
         with pytest.raises(UsageError, match=cause):
             make()
+
+
+def changed_trace(**methods):
+    return type("Changed", (Trace,), methods)
+
+
+def from_zeros(self, inputs, state, starts):
+    outputs, state = [], torch.zeros_like(state)
+    for step, begins in zip(inputs.unbind(1), starts.unbind(1), strict=True):
+        output, state = self(step, state * ~begins[:, None])
+        outputs.append(output)
+    return torch.stack(outputs, 1), state
+
+
+def with_hidden_state(self, inputs, state):
+    self.calls = getattr(self, "calls", 0) + 1
+    return Trace.forward(self, inputs, state + self.calls)
+
+
+class Delay(nn.Module):
+    def __init__(self, inputs, size):
+        super().__init__()
+        self.linear, self.state_size = nn.Linear(2 * inputs, size), np.int64(inputs)
+
+    def forward(self, inputs, state):
+        return self.linear(torch.cat([inputs, state], dim=1)), inputs
+
+
+@pytest.mark.parametrize(
+    ("memory", "cause"),
+    [
+        ("gru", "Ours are a setting"),
+        (changed_trace(unroll=from_zeros), "from the state that it is given"),
+        (changed_trace(forward=with_hidden_state), "keep nothing in the module"),
+        (changed_trace(forward=lambda self, x, h: Trace.forward(self, x.cumsum(0), h)), "don't mix the rows"),
+        (changed_trace(forward=lambda self, x, h: (self.embedding(x).squeeze(), h)), "for a batch of 1"),
+        (changed_trace(forward=lambda self, x, h: (h.add_(self.embedding(x)), h)), "in place"),
+        (changed_trace(forward=lambda self, x, h: (self.embedding(x), h.double())), "float32"),
+        (changed_trace(forward=lambda self, x, h: (self.embedding(x) / h, h)), "finite"),
+    ],
+)
+def test_a_module_that_would_go_wrong_later_is_refused_at_once(memory, cause):
+    with pytest.raises(UsageError, match=cause):
+        make_agent("sac", env_for("sac"), **OWN | {"networks": Networks(memory=memory)})
+
+
+@pytest.mark.parametrize("algo", ["ppo", "sac"])
+def test_a_state_may_follow_the_inputs_unless_the_critic_has_more(algo):
+    env = env_for(algo, spaces.Dict(a=spaces.Box(0, 1, (2,)), b=spaces.Discrete(2)))
+    make = partial(make_agent, algo, env, **OWN | {"networks": Networks(memory=Delay)})
+    assert np.isfinite(learn(make(), 12)["critic_loss"])
+    with pytest.raises(UsageError, match="the same state_size"):
+        make(critic_only=("a",))
+
+
+def test_a_subclasss_act_needs_no_mask():
+    class OwnAct(DQN):
+        def act(self, obs, state=None):
+            return super().act(obs, state=state)
+
+    agent = OwnAct("CartPole-v1", DQNConfig(learning_starts=5, **SMALL), seed=0)
+    agent.collect()
+    assert agent.data.sample(8)["state"].any()
