@@ -119,9 +119,8 @@ class ClonEx(Method):
         """In a new task's warm-up, an old head plays in place of random actions."""
         if self.explorer is not None and self.data.random_steps_left:
             policy = self._explorer_policy = self._explorer_policy or self.policy_of(self.explorer)
-            return {
-                "action": policy(obs, action_mask=action_mask, deterministic=False, generator=self.generator).action
-            }
+            action, state = policy(obs, state, action_mask=action_mask, deterministic=False, generator=self.generator)
+            return {"action": action} if state is None else {"action": action, "state": state}
         return super().act(obs, action_mask=action_mask, **({} if state is None else {"state": state}))
 
     def _return_of(self, task: int) -> float:

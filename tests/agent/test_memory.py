@@ -15,7 +15,7 @@ from rl.algos.bc import BC, BCConfig
 from rl.algos.dqn import DQN, DQNConfig
 from rl.algos.ppo import PPO, PPOConfig
 from rl.common.tree import to_numpy, to_tensors
-from rl.continual import EWC
+from rl.continual import EWC, ClonEx
 from rl.envs import EnvRecipe, TorchPendulum
 from rl.errors import UsageError
 from rl.eval import export_policy
@@ -211,6 +211,18 @@ def test_a_method_against_forgetting_reads_the_stored_states():
     states = next(agent.sample_states(1, 16))
     forgotten = states | {"state": 0 * states["state"]}
     assert not torch.equal(agent.distribution(states).logits, agent.distribution(forgotten).logits)
+
+
+def test_an_old_head_that_explores_a_new_task_carries_the_state():
+    config = make_agent("discrete-sac", MASKED, **SMALL).config
+    agent = ClonEx.on(ALGORITHMS["discrete-sac"])(MASKED, config, seed=0, memory_states=8, memory_batch_size=8)
+    agent.begin_task(None, 12)
+    learn(agent, 12)
+    agent.end_task()
+    agent.begin_task(MASKED, 12)
+    learn(agent, 24)
+    batch = agent.data.sample(64)
+    assert agent.explorer == 0 and torch.equal(batch["state"].any(1), batch["obs"][:, 0] == 0)
 
 
 def test_a_sequence_has_one_priority():
