@@ -17,7 +17,7 @@ test: $(VENV)/.dev
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
-	$(BIN)/pytest -q -ra --numprocesses auto --maxprocesses 4
+	$(BIN)/pytest -q -ra --numprocesses 3 --dist worksteal
 
 # Builds the site, with a reference from the docstrings. Open build/site/docs/index.html.
 docs: $(VENV)/.core

@@ -8,6 +8,9 @@ from pathlib import Path
 import pytest
 
 import rl
+from tests.run.conftest import command, own_folder_and_one_thread
+
+__all__ = ["command", "own_folder_and_one_thread"]
 
 ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -36,37 +39,32 @@ def test_the_code_on_each_page_runs(page, tmp_path, monkeypatch):
 
 
 @pytest.mark.parametrize("name", ["README.md", "docs/guide.md", "docs/environments.md"])
-def test_the_commands_on_the_first_pages_run(name, tmp_path):
+def test_the_commands_on_the_first_pages_run(name, tmp_path, command):
     text = (ROOT / name).read_text()
     (tmp_path / "corridor.py").write_text(PYTHON_BLOCK.findall(text)[0])  # as the page on environments says
-    commands = [shlex.split(line, comments=True) for line in re.findall(r"^rl .*", text, re.MULTILINE)]
+    commands = [shlex.split(line, comments=True) for line in re.findall(r"^rl (.*)", text, re.MULTILINE)]
     assert commands
     for words in commands:
-        shorter = ["--steps", "100" if words[2] == "auto" else "1600"] * (words[1] == "train")
-        finished = subprocess.run([sys.executable, "-m", *words, *shorter], cwd=tmp_path, capture_output=True)
-        assert finished.returncode == 0, (words, finished.stderr)
+        command(*words, *["--steps", "100" if words[1] == "auto" else "1600"] * (words[0] == "train"))
 
 
-def test_the_tutorial_runs_from_start_to_end(tmp_path):
+def test_the_tutorial_runs_from_start_to_end(tmp_path, command):
     text = (ROOT / "docs/tutorial.md").read_text()
     environment, use = PYTHON_BLOCK.findall(text)
     (tmp_path / "battery.py").write_text(environment)
-    shorter = {"10_000": "100", "0 1 2 3": "0", "--trials 12": "--trials 1 --trial-seeds 1 --final-seeds 1"}
-    for command in re.findall(r"^rl .*", text, re.MULTILINE):
-        words = re.sub("|".join(shorter), lambda found: shorter[found[0]], command).split()
-        finished = subprocess.run([sys.executable, "-m", *words], cwd=tmp_path, capture_output=True)
-        assert finished.returncode == 0, (words, finished.stderr)
+    shorter = {"10_000": "100", "0 1 2 3": "0", "--trials 12": "--trials 2 --trial-seeds 1 --final-seeds 1"}
+    for line in re.findall(r"^rl (.*)", text, re.MULTILINE):
+        command(*re.sub("|".join(shorter), lambda found: shorter[found[0]], line).split())
     alone = "import sys; sys.modules.update(rl=None, torch=None)\n" + use
     assert re.fullmatch(
         rb"profit in a day: -?\d\.\d\d\s+", subprocess.check_output([sys.executable, "-c", alone], cwd=tmp_path)
     )
 
 
-def test_the_config_file_on_the_page_of_runs_trains(tmp_path):
+def test_the_config_file_on_the_page_of_runs_trains(tmp_path, command):
     (block,) = re.findall(r"^```toml\n(.*?)^```", (ROOT / "docs/runs.md").read_text(), re.MULTILINE | re.DOTALL)
     (tmp_path / "my.toml").write_text(block)
-    words = "-m rl train ppo Pendulum-v1 --config my.toml --steps 1 --out run".split()  # noqa: SIM905
-    subprocess.run([sys.executable, *words], cwd=tmp_path, check=True)
+    command("train", "ppo", "Pendulum-v1", "--config", "my.toml", "--steps", 1, "--out", "run")
     assert rl.load_policy(tmp_path / "run").observation_space.shape == (2, 3)
 
 

@@ -11,6 +11,7 @@ from rl.envs import EnvRecipe
 from rl.errors import UsageError
 from rl.run.checkpoint.agents import make_agent as agent_from
 from rl.run.checkpoint.description import describe
+from rl.run.checkpoint.migrations import migrated_description
 from tests.algos.toys import PickALegalOne, learn, make_agent
 from tests.demos.support import idle, needs_minari, offline_agent
 from tests.demos.test_algorithms import with_demos
@@ -55,4 +56,4 @@ def test_a_run_from_before_the_setting_keeps_its_demos_of_another_environment():
     rl.collect_demos(EnvRecipe("Pendulum-v1", args={"g": 1}, time_limit=2), idle, "demos", 1)
     stored = describe(offline_agent("bc", "Pendulum-v1", "demos", demos_from_other_env=True))
     del stored["config"]["demos_from_other_env"]
-    assert len(agent_from(stored, None, "cpu").demos) == 2
+    assert len(agent_from(migrated_description(stored | {"version": 2}), None, "cpu").demos) == 2

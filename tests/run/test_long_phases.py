@@ -82,6 +82,7 @@ def test_a_users_own_collect_is_called_once_for_each_rollout():
 @pytest.mark.parametrize("total", [32, 24, 100])
 def test_a_signal_cuts_an_evaluation_short_and_the_resume_makes_up_for_it(total):
     evaluated = signal_at(3)
+    evaluated.metadata = evaluated.metadata | {"info_keys": ["age"]}  # so that no episode is played to find the key
     with pytest.raises(SystemExit):
         train(tiny(env=Walk), total, "run", eval_env=evaluated, **LOGGED)
     assert evaluated.steps == 3 and checkpoint_steps("run")[-1] == min(total, 32)
