@@ -20,6 +20,7 @@ from rl.algos.ppo import PPO
 from rl.envs import EnvRecipe
 
 SEEDS, GAMES, EVALUATION_SEED = (0, 1, 2), 200, 10_000  # the presets were tuned on seed 100
+SPREAD_SEEDS = 1, 2, 3  # its length was chosen on seed 0
 RESULTS = Path(__file__).parent / "results" / "teams.json"
 SPREAD, LISTENER, TAG = "mpe/simple_spread_v4", "mpe/simple_speaker_listener_v4", "mpe/simple_tag_v4"
 
@@ -82,8 +83,8 @@ def main():
     def stored():
         return json.loads(RESULTS.read_text()) if RESULTS.exists() else {}
 
-    for seed in SEEDS:
-        for name in args.rows:
+    for name in args.rows:
+        for seed in SPREAD_SEEDS if name in ("mappo", "independent") else SEEDS:
             if str(seed) in stored().get(name, {}):
                 continue
             figures, results = ROWS[name](args.work / name / f"seed{seed}", seed), stored()
