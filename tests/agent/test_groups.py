@@ -307,6 +307,7 @@ class OwnCollect(PPO):
         (lambda: ppo(frozen_groups=("cat", "mouse")).collect(), "none would learn"),
         (lambda: ppo(log_std=-1), "for the group cat, log_std needs Box"),
         (lambda: setattr(ppo().data, "gamma", 0.5), "each group has its own data"),
+        (lambda: dqn(hindsight="future"), "hindsight can't relabel the rewards of several agents"),
         (lambda: SAC(Unlike), "needs Box actions"),
         (lambda: OwnCollect(Duel), "can't have its own collect"),
         (lambda: ppo().set_player("cat", ppo().policy["mouse"]), "for the group cat, the policy has the spaces"),

@@ -31,6 +31,7 @@ class Windows(NamedTuple):
 class Hindsight:
     def __init__(self, env: VecEnv, strategy: Strategy, share: float) -> None:
         space = env.single_observation_space
+        require(not env.properties.agents, "hindsight can't relabel the rewards of several agents' games: turn it off")
         require(
             has_goal_keys(space), f"hindsight needs Dict observations with achieved_goal and desired_goal, not {space}"
         )
