@@ -55,7 +55,9 @@ def fitted_to_env(config: Config, env: VecEnv, networks: Networks) -> Config:
     hidden += [STATE] if added_part(env.single_observation_space, STATE) else []
     config = dataclasses.replace(config, critic_only=tuple(hidden)).with_open(config.open_settings)
     if env.num_envs > FEW_LANES:
-        kinds = type(config).__mro__
+        # A preset that chose the number of copies is tuned for it, however many agents each has.
+        is_tuned = "num_envs" in config.open_settings and config.num_envs != type(config).num_envs
+        kinds = () if is_tuned and env.properties.agents else type(config).__mro__
         for index, kind in reversed(list(enumerate(kinds))):
             if rule := vars(kind).get("defaults_for_many_lanes"):
                 # A subclass that gives a setting a default of its own has chosen it.

@@ -22,6 +22,7 @@ from rl.nn.encoders import ImageEncoder
 from rl.run.train_config import options_for
 from tests.envs.vector.stand_ins import ONE, Mjlab
 from tests.run.conftest import command, own_folder_and_one_thread
+from tests.toys import Shifts
 
 __all__ = ["command", "own_folder_and_one_thread"]
 OLD_RUN = Path(__file__).parents[1] / "fixtures/simulators/format-2-many-lanes"
@@ -65,6 +66,16 @@ def test_few_lanes_change_nothing():
 )
 def test_a_value_that_was_given_stays_even_if_it_is_the_usual_default(config):
     assert has(PPO(TorchCartPole(256), config).config, epochs=10, lr=3e-4, desired_kl=None, rollout_length=24)
+
+
+def test_a_preset_that_chose_the_copies_of_a_game_keeps_its_sizes():
+    def game():
+        return Shifts({name: [(0, 2, "truncated")] for name in "abcd"})
+
+    config = rl.preset("ppo", "simple_spread_v4")
+    agent = PPO(game, config)
+    assert agent.env.num_envs == 40 and has(agent.config, rollout_length=125, batch_size=750)
+    assert has(PPO(game, dataclasses.replace(config, num_envs=16)).config, rollout_length=64, batch_size=1024)
 
 
 def test_a_subclass_keeps_its_own_default():
