@@ -60,7 +60,14 @@ def evaluation_figures(result: Mapping[str, Any]) -> dict[str, float]:
     return figures | {f"eval_info_{key}": mean for key, mean in result.get("mean_info", {}).items()}
 
 
+def is_group_return(metric: str) -> bool:
+    """Such a metric goes by the name of its column, as in prey/eval_reward."""
+    return metric.endswith("/eval_reward")
+
+
 def evaluation_column(metric: str) -> str:
+    if is_group_return(metric):
+        return metric
     return "eval_" + (
         BUILT_IN_METRICS[metric][0].removeprefix("mean_") if metric in BUILT_IN_METRICS else f"info_{metric}"
     )

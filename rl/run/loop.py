@@ -81,7 +81,7 @@ class Loop:
         self.advisors = advisors_for(agent)
         self.bar = None
         if config.progress and is_first:
-            self.bar = stack.enter_context(contextlib.closing(ProgressBar(agent, steps, config.metric)))
+            self.bar = stack.enter_context(contextlib.closing(ProgressBar(agent, steps, config.measure)))
         self.failure: BaseException | None = None
         """What `on_metrics` raised, or an info key's absence."""
         self.is_collecting = self.reached_target = self.was_slow = False
@@ -263,7 +263,7 @@ class Loop:
             figures.get(f"{own}eval_reward", -math.inf) >= target for own in sides.values()
         )
         with self.signals.interruptible(False):
-            column = evaluation_column(self.config.metric)
+            column = evaluation_column(self.config.measure)
             for name, own in sides.items():
                 if (score := figures.get(own + column, figures.get(column))) is not None and self.checkpointer:
                     self.checkpointer.save_if_best(-score if self.config.minimize else score, name)

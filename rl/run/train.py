@@ -11,12 +11,13 @@ from typing import Any
 import torch
 
 from rl.agent.agent import Agent, AnyAgent
+from rl.agent.groups import groups_of
 from rl.agent.state.saving import as_constructed
 from rl.common.settings import Count, LinearSchedule, checked
 from rl.common.validation import require
 from rl.envs.ensure import EnvLike
 from rl.eval.evaluate import write_result
-from rl.eval.measures import BUILT_IN_METRICS
+from rl.eval.measures import BUILT_IN_METRICS, is_group_return
 from rl.files.atomic import atomic_file
 from rl.files.text import PathLike
 from rl.nn.actions import has_bounds
@@ -131,15 +132,20 @@ def try_before_training(evaluator: Evaluator, config: TrainConfig) -> None:
     except SystemExit as stop:
         raise exited(stop) from stop
     found = [key for own in (result, *result.get("groups", {}).values()) for key in own.get("mean_info", ())]
-    is_known = config.metric in (*BUILT_IN_METRICS, *found, *evaluator.declared_keys)
+    is_known = config.measure in (*BUILT_IN_METRICS, *found, *evaluator.declared_keys)
     require(is_known or not result, f"the metric {config.metric!r} is not one finite number: choose another info key")
 
 
 def _require_metric_fits(agent: AnyAgent, config: TrainConfig, earlier: TrainConfig, folder: Path | None) -> None:
     require(config.metric != "team_return" or agent.env.properties.agents, "team_return is for several agents' games")
+    returns = [f"{name}/eval_reward" for name in groups_of(agent)]
+    require(
+        config.metric in returns or not is_group_return(config.metric),
+        f"the metric {config.metric!r} is of no group of this run: choose {' or '.join(returns) or 'return'}",
+    )
     require(
         not (folder and (folder / "best").exists())
-        or (config.metric, config.minimize) == (earlier.metric, earlier.minimize),
+        or (config.measure, config.minimize) == (earlier.measure, earlier.minimize),
         f"{folder}/best has the {'lowest' if earlier.minimize else 'highest'} {earlier.metric}: to choose by another "
         "metric, move it away first",
     )

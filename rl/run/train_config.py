@@ -11,7 +11,7 @@ from rl.common.settings import Count, Positive, Settings
 from rl.common.validation import import_extra, require
 from rl.envs.vector.base import VecEnv
 from rl.envs.vector.batched import BatchedVecEnv
-from rl.eval.measures import BUILT_IN_METRICS
+from rl.eval.measures import BUILT_IN_METRICS, is_group_return
 
 EVAL_PERIOD, EPISODES_BETWEEN_EVALUATIONS, SIMULATOR_EPISODES = 25_000, 5, 100
 
@@ -67,8 +67,13 @@ class TrainConfig(Settings):
             import_extra("tensorboard", "tensorboard")
 
     @property
+    def measure(self) -> str:
+        """The metric as it applies to each group, since none is judged by another's return."""
+        return "return" if is_group_return(self.metric) else self.metric
+
+    @property
     def logged_keys(self) -> list[str]:
-        return list(dict.fromkeys([*self.info_keys, *[self.metric] * (self.metric not in BUILT_IN_METRICS)]))
+        return list(dict.fromkeys([*self.info_keys, *[self.measure] * (self.measure not in BUILT_IN_METRICS)]))
 
     @property
     def required_keys(self) -> list[str]:

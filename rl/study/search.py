@@ -79,7 +79,7 @@ class Search:
                 has_budget = count < (most_trials or count + 1) and (
                     count < 2 or trials.seconds < (most_seconds or float("inf"))
                 )
-                if has_budget and len(self._waiting) < parallel and self._knows_space():
+                if has_budget and self._knows_space() and len(self._waiting) < parallel:
                     self._start(self._next_trial())
                     continue
                 if not self._waiting:

@@ -88,6 +88,11 @@ def tune(
     plan |= {name: value for name, value in training.settings.items() if name not in FREE_TO_CHANGE}
 
     def space_for(run: Mapping[str, Any]) -> dict[str, Range | Choices]:
+        returns = [f"{name}/eval_reward" for name in run.get("groups", ())]
+        require(
+            not returns or training.settings.get("metric") in (*returns, "length"),
+            f"the groups of a game are scored apart: choose one, with --metric {' or '.join(returns)}",
+        )
         usual = default_space(run["config"], run["steps"] / run["num_envs"]) if default_search else {}
         space = {name: part for name, part in usual.items() if name not in training.settings} | given
         require(space, "there is nothing left to search: name a setting with --search")

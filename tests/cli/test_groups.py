@@ -109,3 +109,13 @@ def test_refusals(run, command, message, tmp_path, monkeypatch, capfd):
     monkeypatch.chdir(tmp_path)
     assert main([word.format(run=run, env=DUEL) for word in command.split()]) == 2
     assert message in capfd.readouterr().err and not list(tmp_path.iterdir())
+
+
+def test_a_run_can_be_judged_by_one_groups_return(run, tmp_path, capfd):
+    flags = "--central-critic", "--info-keys", "sum:hit", "--metric"
+    assert train(tmp_path, 144, *flags, "dog/eval_reward") == 2 and "cat/eval_reward or" in capfd.readouterr().err
+    assert train(tmp_path, 144, *flags, "cat/eval_reward") == 0 and columns(tmp_path) == columns(run)
+    for name in "cat", "mouse":  # best/ still goes by each group's own
+        first, second = (json.loads((own / "best" / name / "checkpoint.json").read_text()) for own in (run, tmp_path))
+        assert first["score"] == second["score"]
+    assert rl.compare(tmp_path).metric == "cat/eval_reward"

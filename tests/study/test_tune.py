@@ -165,3 +165,9 @@ def test_seeds_train_on_any_executor_and_code_that_cant_be_sent_is_refused():
         rl.train_seeds(PPO, lambda: Walk(), [0], "other")
     with pytest.raises(UsageError, match="lr can't be sent"):
         rl.train_seeds(PPO, Walk, [0], "other", lr=lambda steps: 0.1)
+
+
+def test_a_game_with_groups_is_tuned_by_one_groups_return():
+    settings = SMALL | {"trials": 2, "search": {"gamma": [0.5, 0.9]}, "default_search": False, "executor": InProcess()}
+    tuned = rl.tune("ppo", "tests.agent.test_groups:Duel", "duel", metric="cat/eval_reward", **settings)
+    assert tuned.comparison.metric == "cat/eval_reward" and all(0 <= own["score"] <= 4 for own in tuned.trials)
