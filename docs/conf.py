@@ -1,5 +1,7 @@
 """Sphinx's settings. The site's root is the repository's, so the pages' links hold on the site and in a clone alike."""
 
+import re
+
 import rl
 
 project, release = "plain-rl", rl.__version__
@@ -14,7 +16,7 @@ autodoc_typehints, autodoc_inherit_docstrings, autodoc_preserve_defaults = "none
 
 def keep_bars(app, what, name, member, options, lines):
     """Docstrings have formulas, as in pi(a|s), and a bar is markup in reStructuredText."""
-    lines[:] = [line if "`" in line else line.replace("|", "\\|") for line in lines]
+    lines[:] = [re.sub(r"(`.*?`)|\|", lambda found: found[1] or r"\|", line) for line in lines]
 
 
 def setup(app):
