@@ -78,7 +78,7 @@ class Peer:
         norm_rewards = getattr(config, "norm_rewards", False)
         if config.norm_obs or norm_rewards:
             env = VecNormalize(env, norm_obs=config.norm_obs, norm_reward=norm_rewards, gamma=config.gamma)
-        self.env = env
+        self.env, self.entropy_coef = env, vars(config).get("entropy_coef")
         has_image = len(env.observation_space.shape) == 3
         arguments = {
             "learning_rate": (lambda _: config.lr(self.steps)) if callable(config.lr) else config.lr,
@@ -93,7 +93,7 @@ class Peer:
             ]
         if algo == "ppo":
             arguments |= {"n_steps": config.rollout_length, "n_epochs": config.epochs, "gae_lambda": config.lambda_}
-            arguments |= {"clip_range": config.clip_range, "ent_coef": config.entropy_coef}
+            arguments |= {"clip_range": config.clip_range, "ent_coef": 0.0}
             arguments["policy_kwargs"]["log_std_init"] = config.log_std
         else:
             arguments |= {"buffer_size": config.buffer_size, "learning_starts": config.learning_starts}
@@ -113,6 +113,8 @@ class Peer:
         return self.model.num_timesteps if self.model else 0
 
     def train_until(self, steps):
+        if (coef := self.entropy_coef) is not None:  # SB3 takes no schedule for it
+            self.model.ent_coef = coef(self.steps) if callable(coef) else coef
         self.model.learn(steps - self.steps, reset_num_timesteps=False)
         if self.is_jax:
             import jax
