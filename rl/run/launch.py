@@ -1,6 +1,7 @@
 """Runs in several processes: a study's jobs, and the ranks that torchrun starts."""
 
 import contextlib
+import importlib
 import os
 import threading
 from collections.abc import Iterator
@@ -47,6 +48,8 @@ def process_group(device: str) -> Iterator[torch.device]:
         torch.cuda.set_device(resolved)
         if dist.is_nccl_available() and gpus >= local_ranks():  # Windows has no nccl
             backend = "nccl"
+    # Optimisers import this. Imported later, it keeps the group alive, whose threads can then abort Python's exit.
+    importlib.import_module("torch._dynamo")
     dist.init_process_group(backend)
     try:
         yield resolved
