@@ -22,6 +22,7 @@ from rl.run import BackgroundLearner
 from tests.algos import toys
 from tests.algos.test_contract import same_weights
 from tests.algos.toys import learn, make_agent
+from tests.compiling.conftest import leave_data_steps_eager
 from tests.compiling.test_agreement import compare, is_compiled, of_class, with_term
 
 pytestmark = pytest.mark.usefixtures("quick_backend", "gradient_step_alone")
@@ -142,8 +143,10 @@ def test_checks_that_pass_change_no_bit(monkeypatch):
         "rl.compiling.rewriter._adam",
     ],
 )
-def test_a_changed_private_interface_is_one_warning(name, monkeypatch):
+def test_a_changed_private_interface_is_one_warning(name, monkeypatch, tmp_path):
     monkeypatch.undo()  # for the real loader
+    leave_data_steps_eager(monkeypatch.setattr)
+    monkeypatch.setenv("RL_CACHE_DIR", str(tmp_path))
     monkeypatch.setattr(backend, "obstacle", lambda device: None)
     monkeypatch.setattr(backend, "_build", lambda graph, path: None)
     monkeypatch.setattr(name, crash)
