@@ -226,8 +226,8 @@ class Agent(AgentCore[ConfigT, PolicyT]):
             self.data.collector.settle()
         if self.peers.size > 1:  # a checkpoint has one policy, so the ranks' batch norms must agree
             self.peers.share_weights([part for name, part in self.policy.named_buffers() if ".running_" in name])
-        metrics = {name: _mean(values) for name, values in self._records.items()}
-        self._records.clear()
+        records, self._records = self._records, defaultdict(list)  # a background learner's actor may be recording
+        metrics = {name: _mean(values) for name, values in records.items()}
         for name, value in metrics.items():
             if not math.isfinite(value):
                 raise DivergenceError(
