@@ -78,6 +78,8 @@ TASKS = {
     "ddpg-halfcheetah": Task("ddpg", "HalfCheetah-v4", episodes=10),
     "crossq-halfcheetah": Task("crossq", "HalfCheetah-v4", episodes=10, changes={"compile": True}),
     "crossq-walker2d": Task("crossq", "Walker2d-v4", episodes=10, changes={"compile": True}),
+    "flashsac-halfcheetah": Task("flashsac", "HalfCheetah-v4", episodes=50, changes={"compile": True}),
+    "flashsac-humanoid": Task("flashsac", "Humanoid-v4", episodes=50, changes={"compile": True}),
     "auto-lunarlander": Task("auto", "LunarLander-v3", first_seed=6, steps=300_000),
     "auto-lunarlander-continuous": Task("auto", "LunarLanderContinuous-v3", steps=150_000),
     "auto-bipedalwalker": Task("auto", "BipedalWalker-v3", first_seed=1, episodes=20, steps=300_000),

@@ -16,13 +16,13 @@ from rl.run.train_config import TrainConfig
 
 AUTO = "auto"
 HELP = (
-    f"\nauto plays a few random episodes, and chooses one of {', '.join(algo.name for algo in CANDIDATES)} and its "
-    f"settings for --steps (default: {DEFAULT_STEPS:,}).\nAny of their settings can be given, and then holds: see "
-    "rl train ALGO --help."
+    "\nauto plays a few random episodes, and may run short trials. It chooses one of "
+    f"{', '.join(algo.name for algo in CANDIDATES)},\nand its settings for --steps (default: {DEFAULT_STEPS:,}), which "
+    "count the trials too.\nAny of their settings can be given, and then holds: see rl train ALGO --help."
 )
 
 
-def choice_for(args: argparse.Namespace, adapt: Callable[[Any], Any]) -> Choice:
+def choice_for(args: argparse.Namespace, adapt: Callable[[Any], Any] = lambda algo: algo) -> Choice:
     """The settings that `adapt` adds to an algorithm, as a sequence's method does, have no say in the choice."""
     file = read_config(args.config, None)
     groups = arguments.setting_groups(*(adapt(algo).config_class for algo in CANDIDATES))
@@ -37,7 +37,8 @@ def choice_for(args: argparse.Namespace, adapt: Callable[[Any], Any]) -> Choice:
     kept = PREPROCESSING_REASONS if start else preprocessing  # a dataset or a policy has its own
     init_algo = find_checkpoint(start["init"], only="policy").manifest["algo"] if start.get("init") else None
     # Each rank chooses for itself, and their clocks would disagree.
-    return choose(recipe, steps, given, kept, init_algo=init_algo, may_time=not launch.is_under_torchrun())
+    may_time, is_free = not launch.is_under_torchrun(), not start and not added
+    return choose(recipe, steps, given, kept, init_algo=init_algo, may_time=may_time, is_free=is_free)
 
 
 def explanation(choice: Choice) -> str:

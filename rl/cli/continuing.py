@@ -19,7 +19,7 @@ from rl.run.algorithms import algorithm
 from rl.run.auto.rules import CANDIDATES
 from rl.run.checkpoint.env_arguments import to_json
 from rl.run.config_file import read_config
-from rl.run.run_folder import RUN_FILE, copy_plan, locked, read_run, seed_folders, tell_run
+from rl.run.run_folder import RUN_FILE, after_trials, copy_plan, locked, read_run, seed_folders, tell_run
 
 
 def asked_settings(args: argparse.Namespace) -> dict[str, Any]:
@@ -61,7 +61,7 @@ def go_on(args: argparse.Namespace) -> int:
             f"{args.out} holds another run: {name} was {then}, and is now {now}. Give the command that started it, "
             "change it with rl resume, or choose another folder",
         )
-    steps = args.steps or file.run.get("steps")
+    steps = after_trials(args.steps or file.run.get("steps") or 0, run.get("auto"))
     for seed in args.seeds or ():
         if not (args.out / f"seed{seed}" / RUN_FILE).exists():
             planned = max(read_run(folder)["steps"] for folder in found)  # one may have reached its target early
@@ -71,7 +71,7 @@ def go_on(args: argparse.Namespace) -> int:
             if steps > read_run(folder)["steps"]:
                 with locked(folder):
                     tell_run(folder, read_run(folder), steps)
-        steps = None
+        steps = 0
     device = args.device or file.run.get("device")
     given = {"steps": steps, "threads": args.threads, "device": device != "auto" and device, "env": args.env}
     given["algo"] = ":" in args.algo and args.algo

@@ -4,6 +4,7 @@ import argparse
 import contextlib
 import dataclasses
 import functools
+import io
 import re
 import sys
 import time
@@ -26,12 +27,12 @@ from rl.envs.ensure import ensure_vec_env
 from rl.envs.recipe import EnvRecipe
 from rl.run import launch
 from rl.run.algorithms import BUILT_IN, AnyAgent, algorithm, preset, preset_steps
-from rl.run.auto.choice import code_grids_of
+from rl.run.auto.choice import Choice, code_grids_of
 from rl.run.checkpoint.agents import set_players
 from rl.run.checkpoint.description import describe
 from rl.run.checkpoint.env_arguments import is_unsaved
 from rl.run.config_file import read_config
-from rl.run.run_folder import join_run, locked, require_unused
+from rl.run.run_folder import CHOICES, join_run, locked, require_unused
 from rl.run.signals import STOPPED
 from rl.run.train import evaluator_for, require_can_train, try_before_training
 from rl.run.train_config import TrainConfig, options_for
@@ -89,7 +90,8 @@ def train(args: argparse.Namespace) -> int:
     require(args.out or not args.resume, "--resume needs the run's folder: give --out")
     if args.resume and continuing.holds_runs(args.out):
         return continuing.go_on(args)
-    with new_run(argparse.Namespace(**vars(args))) as run:  # a copy, since flags are taken out of it
+    choice = _tried_choice(args) if args.algo.lower() == choosing.AUTO else None
+    with new_run(argparse.Namespace(**vars(args)), choice) as run:  # a copy, since flags are taken out of it
         asked = continuing.asked_settings(args)
         if not args.seeds:
             options = run.options.to_dict()
@@ -104,22 +106,40 @@ def train(args: argparse.Namespace) -> int:
     return seeds.run_seeds(folders, flags + players.flags_of(args), args)
 
 
-@contextlib.contextmanager
-def new_run(
-    args: argparse.Namespace,
-    *,
-    adapt: Adapter = lambda algo: algo,
-    defaults: Mapping[str, Any] | None = None,
-    tasks: int = 1,
-) -> Iterator[NewRun]:
-    """The agent that the command asks for, once nothing has been refused. `defaults` go under the user's settings."""
+def _tried_choice(args: argparse.Namespace) -> Choice:
+    """`auto`'s choice, after any trials. The run is first made without them, so that a mistake is found at once."""
+    _require_can_start(args)
+    choice = choosing.choice_for(args)
+    if not choice.has_room_for_trials or args.player or launch.is_under_torchrun():  # ranks could disagree
+        return choice
+    with new_run(argparse.Namespace(**vars(args)), choice) as run:
+        _try_required_keys(run)
+        seed, device, stream = run.agent.seed, run.agent.device, sys.stderr if run.options.progress else io.StringIO()
+    return choice.after_trials(seed, device, functools.partial(print, file=stream))
+
+
+def _require_can_start(args: argparse.Namespace) -> None:
     if args.seeds:
         require(len(set(args.seeds)) == len(args.seeds), "--seeds has the same seed twice")
         require(not launch.is_under_torchrun(), "--seeds starts its own processes: run it without torchrun")
     require(args.out or not launch.is_under_torchrun(), "all ranks must write to one folder: give --out")
     if args.out:
         require_unused(args.out)
-    choice = choosing.choice_for(args, adapt) if args.algo.lower() == choosing.AUTO else None
+
+
+@contextlib.contextmanager
+def new_run(
+    args: argparse.Namespace,
+    choice: Choice | None = None,
+    *,
+    adapt: Adapter = lambda algo: algo,
+    defaults: Mapping[str, Any] | None = None,
+    tasks: int = 1,
+) -> Iterator[NewRun]:
+    """The agent that the command asks for, once nothing has been refused. `defaults` go under the user's settings."""
+    _require_can_start(args)
+    if choice is None and args.algo.lower() == choosing.AUTO:
+        choice = choosing.choice_for(args, adapt)
     algo = adapt(choice.plan.algo if choice else _algorithm_of(args))
     file, start = read_config(args.config, algo.config_class), starting.Start(args, algo)
     owner = args.algo if ":" in args.algo else algo.name
@@ -171,6 +191,8 @@ def new_run(
             stack.close()
             agent = make_agent(dataclasses.replace(config, code_grids=grids))
             remarks["grids"] = CODE_GRIDS_REMARK
+        if choice:
+            CHOICES[agent] = choice.evidence()
         set_players(agent, players.players_of(args, device))
         require_can_train(agent, options)
         cores = max(launch.own_cores() // len(args.seeds or [seed]) - options.background, 1)
@@ -182,16 +204,20 @@ def lay_out_seeds(args: argparse.Namespace, run: NewRun, **plan: Any) -> list[Pa
     """Every seed's run is laid out now, so that a resume also finds those that were still waiting for a core."""
     env_args = describe(run.agent)["env"]["args"]
     require(not any(map(is_unsaved, env_args.values())), "--seeds needs environment arguments that are data")
-    has_keys = run.options.required_keys and not run.agent.data.collector.is_live
-    if has_keys and (evaluator := evaluator_for(run.agent, None, run.out, run.options)):
-        with contextlib.closing(evaluator):  # now, or each seed would fail by itself
-            try_before_training(evaluator, run.options)
+    _try_required_keys(run)  # now, or each seed would fail by itself
     folders = [run.out / f"seed{seed}" for seed in args.seeds]
     for seed, folder in zip(args.seeds, folders, strict=True):
         with locked(folder):
             train = run.options.to_dict()
             join_run(folder, run.agent, steps=run.steps, train=train, seed=seed, threads=run.threads, **plan)
     return folders
+
+
+def _try_required_keys(run: NewRun) -> None:
+    has_keys = run.options.required_keys and not run.agent.data.collector.is_live
+    if has_keys and (evaluator := evaluator_for(run.agent, None, run.out, run.options)):
+        with contextlib.closing(evaluator):
+            try_before_training(evaluator, run.options)
 
 
 def _look_at(recipe: EnvRecipe) -> tuple[Space, torch.device | None]:

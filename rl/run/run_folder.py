@@ -38,6 +38,8 @@ CHANGEABLE_KEYS = "config", "env", "device", "threads", "custom_class", "class_p
 Bookmark: TypeAlias = dict[str, Any]
 BOOKMARKS: weakref.WeakKeyDictionary[AnyAgent, dict[str, Bookmark]] = weakref.WeakKeyDictionary()
 """For each agent, the ids of the runs that it trained in, and where their logs stood. Saved with the agent."""
+CHOICES: weakref.WeakKeyDictionary[AnyAgent, dict[str, Any]] = weakref.WeakKeyDictionary()
+"""For each agent that `auto` made, the evidence for its choice. A new run stores it as "auto"."""
 OPEN_LOGGERS: weakref.WeakKeyDictionary[AnyAgent, weakref.WeakSet[Any]] = weakref.WeakKeyDictionary()
 
 
@@ -93,6 +95,11 @@ def own_run(folder: Path, agent: AnyAgent) -> dict[str, Any]:
     return run if run.get("id") in BOOKMARKS.get(agent, {}) else {}
 
 
+def after_trials(steps: int, choice: Mapping[str, Any] | None) -> int:
+    """The steps that `auto` was given stand for those that its trials have left. Any other number stands for itself."""
+    return int(choice["steps"]) if choice and choice["budget"] == steps else steps
+
+
 def own_bookmark(folder: Path, agent: AnyAgent) -> Bookmark:
     return BOOKMARKS[agent][run["id"]] if (run := own_run(folder, agent)) else {}
 
@@ -122,6 +129,7 @@ def join_run(folder: Path, agent: AnyAgent, **plan: Any) -> Bookmark:
         require_unused(folder)
         run = {"format": "plain-rl run", "version": FORMAT_VERSION, "id": secrets.token_hex(8)}
         run |= {"first_step": agent.steps, "steps": None, "train": {}}
+        run |= {"auto": CHOICES[agent]} if agent in CHOICES else {}
     _update(folder, run, describe(agent) | plan)
     return bookmarks.setdefault(run["id"], new_bookmark())
 

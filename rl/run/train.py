@@ -26,7 +26,16 @@ from rl.run.evaluator import Evaluator
 from rl.run.logging.progress import warn_of_unusable_gpu
 from rl.run.loop import Loop, exited, waits_for_episodes
 from rl.run.loop_position import has_work_left
-from rl.run.run_folder import EVALUATION_FILE, RUN_FILE, discarded_if_it_fails_at_once, join_run, locked, own_run
+from rl.run.run_folder import (
+    CHOICES,
+    EVALUATION_FILE,
+    RUN_FILE,
+    after_trials,
+    discarded_if_it_fails_at_once,
+    join_run,
+    locked,
+    own_run,
+)
 from rl.run.signals import StopSignals, Terminated
 from rl.run.train_config import TrainConfig, is_evaluated_on_itself, options_for
 
@@ -42,6 +51,7 @@ def train(
 ) -> dict[str, float]:
     """Collect and update until `agent.steps >= steps`, and return the last row of metrics.
 
+    If `steps` is what `rl.auto` was given, the steps of its trials count toward it.
     `out` is the run's folder; without one, nothing is written. An agent loaded from a run goes on in it, with
     that run's `metric`, and its `keep_checkpoints` unless that is given. `rl train --help` lists the `options` last.
     Evaluation is on `eval_env`, or on new copies of the agent's environment if that came from an id or a factory
@@ -49,6 +59,8 @@ def train(
     `on_metrics` is called with each row of metrics. If it raises, the run is saved and the exception passed on.
     Ctrl-C and SIGTERM save a checkpoint, then raise KeyboardInterrupt and SystemExit.
     """
+    if isinstance(agent, Agent):
+        steps = after_trials(steps, CHOICES.get(agent) or (own_run(Path(out), agent).get("auto") if out else None))
     return run_training(agent, steps, out, options, eval_env=eval_env, on_metrics=on_metrics, keeps_evaluation=True)
 
 

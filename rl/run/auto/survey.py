@@ -2,7 +2,7 @@
 
 import contextlib
 import time
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
@@ -14,6 +14,7 @@ from rl.data.replay.manager import ReplayBufferDataManager
 from rl.envs.vector.base import VecEnv
 from rl.errors import UsageError
 from rl.nn.encoders import has_image
+from rl.run.auto.recording import Played, Recording
 
 EPISODES, FEWEST_STEPS, MOST_STEPS, MOST_SECONDS = 5, 1000, 5000, 20.0
 STEPS_AT_A_TIME = 25
@@ -32,25 +33,33 @@ class Survey:
     has_masks: bool
     step_seconds: float
     """What one transition costs the environment."""
+    played: Played = field(repr=False)
 
     @property
     def length(self) -> int:
         """The median episode's. Where none ended, a lower bound."""
         return int(np.median(self.lengths)) if self.lengths else self.steps
 
+    def to_dict(self) -> dict[str, Any]:
+        figures = {name: value for name, value in vars(self).items() if name not in ("played", "lengths", "returns")}
+        mean_return = float(np.mean(self.returns)) if self.returns else None
+        return figures | {"episodes": len(self.lengths), "length": self.length, "return": mean_return}
 
-def survey(env: VecEnv, *, may_time: bool, masks: bool) -> Survey:
+
+def survey(env: VecEnv, budget: int, *, may_time: bool, masks: bool) -> Survey:
+    """`budget` is the run's steps. A longer run can afford a closer look."""
+    fewest = min(max(budget // 20, FEWEST_STEPS), MOST_STEPS)
     rewards: list[Array] = []
     costs, episodes, began = [], [], time.monotonic()
     with contextlib.closing(_random_agent(env, masks)) as agent:
-        seconds = agent.data.collector.stopwatch.seconds
+        seconds, recording = agent.data.collector.stopwatch.seconds, Recording(agent)
         while not (may_time and rewards and time.monotonic() - began > MOST_SECONDS):
             before, count = seconds["environment"], agent.collect()
             costs.append((seconds["environment"] - before) / count)
             rewards.append(to_numpy(agent.data.some_steps(count)["reward"]).ravel())
             episodes += agent.episodes
             each_lane = STEPS_AT_A_TIME * len(rewards)
-            if each_lane >= MOST_STEPS or (len(episodes) >= EPISODES * env.copies and agent.steps >= FEWEST_STEPS):
+            if each_lane >= MOST_STEPS or (len(episodes) >= max(EPISODES, env.num_envs) and agent.steps >= fewest):
                 break
         has_masks = agent.data.collector.mask is not None
     reward = np.concatenate(rewards).astype(float)
@@ -60,9 +69,10 @@ def survey(env: VecEnv, *, may_time: bool, masks: bool) -> Survey:
         returns=[episode.reward for episode in episodes],
         largest_reward=float(np.abs(reward).max()),
         typical_reward=float(np.sqrt(np.square(reward).mean())),
-        informative_share=1 - np.unique(reward, return_counts=True)[1].max() / len(reward),
+        informative_share=float(1 - np.unique(reward, return_counts=True)[1].max() / len(reward)),
         has_masks=has_masks,
         step_seconds=min(costs) * may_time,  # other work on the machine has disturbed the least one least
+        played=recording.played(),
     )
 
 

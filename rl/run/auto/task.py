@@ -2,11 +2,18 @@
 
 from dataclasses import dataclass
 
-from rl.common.grids import CodeGrids
-from rl.common.spaces import Space
+import numpy as np
+import torch
+from gymnasium import spaces
+
+from rl.common.grids import CodeGrids, grid_layout
+from rl.common.spaces import Space, space_tree
+from rl.common.tree import leaves
+from rl.nn.encoders import image_axes
 from rl.run.auto.survey import Survey
 
 COSTLY_STEP_SECONDS = 0.005  # about two gradient steps
+SMALLEST_SIDE = 36  # of a picture that gets the full convolutions
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -19,8 +26,19 @@ class Task:
     agents: int
     fixed_copies: int | None
     """How many environments there are, if that can't be chosen."""
+    device: torch.device | None
+    """A simulator's."""
     seen: Survey | None
     """None for a live game, which is not played before the run."""
+
+    @property
+    def has_choices(self) -> bool:
+        return isinstance(self.actions, spaces.Discrete)
+
+    @property
+    def has_large_pictures(self) -> bool:
+        pictures = [leaf for leaf in leaves(space_tree(self.observations)) if image_axes(leaf)]
+        return any(min(grid_layout(leaf.shape)[1:3]) >= SMALLEST_SIDE for leaf in pictures)
 
     @property
     def is_costly(self) -> bool:
@@ -42,9 +60,50 @@ class Task:
         return self.seen is not None and self.seen.largest_reward > 6 * self.seen.typical_reward
 
     @property
+    def has_penalties(self) -> bool:
+        """Whether some steps cost far more than most, and the episode goes on."""
+        if self.seen is None:
+            return False
+        played = self.seen.played
+        rewards = played.reward[played.took_part & ~played.terminated]
+        return len(rewards) > 0 and bool(rewards.min() < -5 * max(np.median(np.abs(rewards)), rewards.max()))
+
+    @property
     def is_uneventful(self) -> bool:
-        """Whether random play seems to get nowhere: no reward stands out, and all episodes last as long."""
+        """Whether no reward stands out and all episodes last as long, so that random play may have missed a goal."""
         return self.seen is not None and len(set(self.seen.lengths)) <= 1 and not self.has_outliers
+
+    @property
+    def is_about_survival(self) -> bool:
+        """Whether the longer episodes are the better ones."""
+        seen = self.seen
+        if seen is None or len(set(seen.lengths)) < 3 or len(set(seen.returns)) < 2:
+            return False
+        return bool(np.corrcoef(seen.lengths, seen.returns)[0, 1] > 0.5)
+
+    @property
+    def has_opponents(self) -> bool:
+        """Whether one agent's gain tends to be another's loss."""
+        if self.agents == 1 or self.seen is None:
+            return False
+        rewards = (self.seen.played.reward * self.seen.played.took_part).reshape(-1, self.agents)
+        return bool(rewards.sum(1).var() < 0.9 * rewards.var(0).sum())
+
+    @property
+    def has_shared_rewards(self) -> bool:
+        """Whether the agents' rewards rise and fall together."""
+        if self.agents == 1 or self.seen is None:
+            return False
+        rewards = (self.seen.played.reward * self.seen.played.took_part).reshape(-1, self.agents)
+        return bool(rewards.mean(1).var() > 0.75 * rewards.var(0).mean())
+
+    @property
+    def has_lookalikes(self) -> bool:
+        """Whether agents often see just the same, so that one policy can't give them different roles."""
+        if self.agents == 1 or self.seen is None or not (size := self.seen.played.obs.shape[2]):
+            return False
+        obs = self.seen.played.obs.reshape(-1, self.agents, size)
+        return bool((obs[:, 0] == obs[:, 1]).all(1).mean() > 0.2)
 
     def description(self) -> str:
         if (seen := self.seen) is None:
