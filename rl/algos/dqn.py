@@ -31,6 +31,8 @@ class DQNConfig(OffPolicyConfig):
     """Gradient steps between updates of the target network."""
     tau: PositiveFraction = 1.0
     """How far the target network moves toward the trained one each time. 1 copies it."""
+    huber_delta: Positive | None = 1.0
+    """The error above which the loss is linear. None keeps it squared, so that rare large rewards count in full."""
     double: bool = True
     """Let the trained network choose the next action, and the target network value it."""
     dueling: bool = True
@@ -86,7 +88,9 @@ class DQN(OffPolicyAgent[DQNConfig, GreedyPolicy]):
             next_value = next_q.gather(1, next_action[:, None]).squeeze(1)
             target = batch["reward"] + batch["discount"] * next_value
         q = _q_values(self.policy, batch["obs"]).gather(1, batch["action"][:, None]).squeeze(1)
-        loss: Tensor = (batch.get("weight", 1.0) * huber_loss(q, target, reduction="none")).mean()
+        delta = self.config.huber_delta
+        losses = (q - target).square() / 2 if delta is None else huber_loss(q, target, reduction="none", delta=delta)
+        loss: Tensor = (batch.get("weight", 1.0) * losses).mean()
         self.prioritize(batch, (q - target)[None])
         self.record(critic_loss=loss)
         return loss

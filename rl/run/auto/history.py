@@ -23,8 +23,10 @@ class HistoryGain(NamedTuple):
     share: float = 0.0
     """How much of the squared error history removes, for the target where that is the most."""
     target: str = ""
-    is_distant: bool = False
-    """Whether the last few steps are not enough."""
+    reach: int = 0
+    """Where the last few steps are not enough, how far into an episode the early rewards come. Otherwise 0."""
+    reward_noise: float = 0.0
+    """The share of the reward's variance that none of the networks explains."""
 
     @property
     def is_certain(self) -> bool:
@@ -65,12 +67,13 @@ def history_gain(played: Played, *, of_motion: bool) -> HistoryGain:
     is_clear = gains.mean(1) > LEAST_Z * gains.std(1) / gains.shape[1] ** 0.5
     shares = (gains.mean(1) / unexplained).where(is_clear & (unexplained > LEAST_UNEXPLAINED), 0).T.tolist()
     names = ["reward", "termination", *["motion"] * motion.shape[1]]
+    reach = int(np.quantile(time[is_event[rows]], 0.25)) + 1 if is_event.any() else 0
     found = [
-        HistoryGain(round(max(near, far), 2), name, name != "motion" and far > near + 0.2)
+        HistoryGain(round(max(near, far), 2), name, reach * (name != "motion" and far > near + 0.2))
         for name, (near, far) in zip(names, shares, strict=True)
     ]
-    best = max(found, key=lambda gain: (gain.is_certain, gain.is_likely, gain.is_distant, gain.share))
-    return best if best.share else HistoryGain()
+    best = max(found, key=lambda gain: (gain.is_certain, gain.is_likely, gain.reach, gain.target == "motion", gain.share))
+    return (best if best.share else HistoryGain())._replace(reward_noise=round(float(errors[..., 0].mean(1).min()), 2))
 
 
 def _standardised(columns: Array) -> Tensor:

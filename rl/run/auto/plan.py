@@ -19,6 +19,10 @@ class Approach:
     other_family: bool = False
     """Replay where the rules say PPO, or the reverse."""
 
+    @property
+    def has_noisy_rewards(self) -> bool:
+        return self.history.reward_noise > 0.5 and not self.has_memory
+
 
 @dataclass
 class Plan:

@@ -9,7 +9,9 @@ from gymnasium import spaces
 from rl.agent.agent import AnyAgent
 from rl.algos.crossq import CrossQ
 from rl.algos.dqn import DQN
+from rl.algos.flashsac import FlashSAC
 from rl.algos.ppo import PPO
+from rl.algos.sac import SAC
 from rl.algos.tqc import TQC
 from rl.common.settings import Count, checked
 from rl.common.spaces import action_kinds, nbytes, space_tree
@@ -21,10 +23,11 @@ from rl.run.auto.horizon import USUAL_GAMMA
 from rl.run.auto.plan import Approach, Plan
 from rl.run.auto.task import Task
 
-CANDIDATES: tuple[type[AnyAgent], ...] = PPO, DQN, CrossQ, TQC
+CANDIDATES: tuple[type[AnyAgent], ...] = PPO, DQN, CrossQ, TQC, FlashSAC, SAC
 DEFAULT_STEPS, DEFAULT_LIVE_STEPS, STEPS_FOR_EACH_LANE = 200_000, 10_000, 2000
 MANY_LANES, MANY_STEPS = 64, 3_000_000  # from here on, data is cheaper than learning from it again and again
-BUFFER_BYTES = 2e9
+FLASH_STEPS = 100_000  # its updates take three times as long as CrossQ's, and three minutes to compile
+BUFFER_BYTES, LONGEST_WINDOW = 2e9, 256
 UPDATE_TRANSITIONS = 32  # several gradient steps then share the overhead of an update
 WON = "it did better than the other family of algorithms in a trial"
 
@@ -43,6 +46,7 @@ def make_plan(
     asked = _asked_copies(given)
     lanes = (asked or task.fixed_copies or 1) * task.agents
     has_memory = str(given["memory"]).lower() != "none" if "memory" in given else approach.has_memory
+    has_memory &= "memory" in given or "hindsight" not in given  # hindsight can't relabel what is remembered
     options = _algorithms(task, approach, has_memory, budget, lanes)
     obstacles = [_obstacle(algo, task, given, init_algo) for algo, _ in options]
     algo, reason = options[obstacles.index("") if "" in obstacles else 0]
@@ -55,13 +59,14 @@ def make_plan(
         plan.set(f"{copies} copies of the environment share the cost of acting" * (copies > 1), num_envs=copies)
         lanes *= copies
     _fit_networks(plan, task)
-    _fit_horizon(plan, task, approach)
-    if has_memory and not (task.has_goals and algo.replays):  # hindsight can't relabel what is remembered
+    _fit_horizon(plan, task, approach, has_memory)
+    if has_memory:
         _fit_memory(plan, task, approach)
     if algo is PPO:
         _fit_ppo(plan, task, lanes)
     else:
         _fit_replay(plan, task, lanes, budget)
+        _fit_targets(plan, task, approach)
         (_fit_dqn if algo is DQN else _fit_actor_critic)(plan, task)
     return plan
 
@@ -72,10 +77,11 @@ def _asked_copies(given: Mapping[str, Any]) -> int:
 
 def _obstacle(algo: type[AnyAgent], task: Task, given: Mapping[str, Any], init_algo: str | None) -> str:
     """What the user has asked for that rules `algo` out."""
-    if init_algo not in (None, algo.name) and {init_algo, algo.name} & {DQN.name, CrossQ.name}:
+    if init_algo not in (None, algo.name) and {init_algo, algo.name} & {DQN.name, CrossQ.name, FlashSAC.name}:
         return f"{algo.name}'s networks don't fit a policy from {init_algo}"
     refused: dict[type[AnyAgent], set[str]] = {
         CrossQ: {"tau", "layer_norm"},
+        FlashSAC: {"layer_norm", "reward_scale", "hidden"},  # its hidden means something else
         DQN: {"share_encoder", "critic_lr", "critic_only"},
         PPO: set() if action_kinds(task.actions) == {spaces.Box} else {"noise_color"},
     }
@@ -85,12 +91,12 @@ def _obstacle(algo: type[AnyAgent], task: Task, given: Mapping[str, Any], init_a
 
 def _algorithms(task: Task, approach: Approach, has_memory: bool, steps: int, lanes: int) -> list[Option]:
     """Those that can learn the task, the best first, each with its reason."""
-    if not (replay := _replay_algorithms(task, has_memory)):
+    if not (replay := _replay_algorithms(task, has_memory, steps)):
         return [(PPO, "only the on-policy algorithms take actions of this kind")]
     reason = ""
     if task.has_goals and not has_memory:
         pass
-    elif has_memory and (task.has_choices or task.has_goals or approach.history.is_distant):
+    elif has_memory and not _replay_suits_memory(task, approach):
         reason = "it learns from whole sequences with fresh states, which suits memory"
     elif task.agents > 1:
         reason = "the other agents keep changing, so old transitions mislead"
@@ -105,19 +111,34 @@ def _algorithms(task: Task, approach: Approach, has_memory: bool, steps: int, la
     return [(PPO, reason), *replay] if reason else [*replay, (PPO, "")]
 
 
-def _replay_algorithms(task: Task, has_memory: bool) -> list[Option]:
+def _replay_suits_memory(task: Task, approach: Approach) -> bool:
+    """It unrolls long sequences slowly. With choices it gains only where a rare reward must be kept and replayed."""
+    if task.has_choices:
+        return task.is_sparse and not (task.is_about_survival or task.has_goals) and approach.history.reach <= 32
+    return not (task.has_goals or approach.history.reach)
+
+
+def _replay_algorithms(task: Task, has_memory: bool, steps: int) -> list[Option]:
     if task.has_choices:
         return [(DQN, "an action is one of a few choices, and replay needs the fewest steps")]
     if action_kinds(task.actions) != {spaces.Box} or not has_bounds(task.actions):
         return []
     reason = "actions are continuous, and replay needs the fewest steps"
+    if has_memory:
+        return [(SAC, reason), (TQC, reason), (CrossQ, reason)]
     if task.has_outliers or task.has_penalties:
         return [
             (TQC, f"{reason}; a few rewards are far larger than the rest, and would swamp a squared error"),
             (CrossQ, reason),
         ]
     # Targets steady an encoder that learns, and rewards that are relabelled or unknown.
-    needs_targets = has_image(task.observations) or has_memory or task.has_goals or task.seen is None
+    needs_targets = has_image(task.observations) or task.has_goals or task.seen is None
+    if not needs_targets and task.agents == 1 and steps >= FLASH_STEPS and (task.is_about_survival or task.is_costly):
+        return [
+            (FlashSAC, f"{reason}; the run is long enough for its slower, steadier updates"),
+            (CrossQ, reason),
+            (TQC, reason),
+        ]
     return [(algo, reason) for algo in ((TQC, CrossQ) if needs_targets else (CrossQ, TQC))]
 
 
@@ -133,22 +154,24 @@ def _fit_networks(plan: Plan, task: Task) -> None:
     boxes = [leaf for leaf in leaves(space_tree(task.observations)) if isinstance(leaf, spaces.Box)]
     are_flags = all(box.dtype.kind != "f" and box.low.min() >= 0 and box.high.max() <= 1 for box in boxes)
     # Statistics would come from the real goals alone, and could clip the relabelled ones.
-    if ObservationNorm(task.observations).enabled and not (are_flags or task.has_goals):
+    if ObservationNorm(task.observations).enabled and not (are_flags or task.has_goals or plan.algo is FlashSAC):
         plan.set(norm_obs=True)
     if task.has_lookalikes:
         plan.set("the agents often see the same, so each is told which one it is", agent_ids=True)
     plan.set(hidden=(64, 64) if plan.algo is PPO else (128, 128))
     if has_image(task.observations):
-        plan.set(hidden=(128,), image_features=256, bfloat16="auto")
+        plan.set(hidden=(128,), image_features=256 if task.has_large_pictures else 64, bfloat16="auto")
         if plan.algo is not CrossQ:
             plan.set(layer_norm=True, activation="relu")
 
 
-def _fit_horizon(plan: Plan, task: Task, approach: Approach) -> None:
+def _fit_horizon(plan: Plan, task: Task, approach: Approach, has_memory: bool) -> None:
     if task.seen is None:
         plan.set(gamma=0.95)
+    elif approach.horizon == "usual" and plan.algo is FlashSAC and task.is_about_survival:
+        plan.set("gamma is 0.997, or a fall late in an episode would cost too little to avoid", gamma=0.997)
     elif approach.horizon == "usual":
-        plan.set(gamma=USUAL_GAMMA)
+        plan.set(gamma=0.98 if has_memory and plan.algo is SAC else USUAL_GAMMA)
     else:
         longest = max(task.seen.lengths, default=task.seen.length)
         gamma = 0.9 if approach.horizon == "short" else round(1 - 1 / min(max(2 * longest, 300), 1000), 4)
@@ -156,14 +179,20 @@ def _fit_horizon(plan: Plan, task: Task, approach: Approach) -> None:
 
 
 def _fit_memory(plan: Plan, task: Task, approach: Approach) -> None:
-    history, length = approach.history, 8 if approach.history.is_likely else 16
+    history, seen = approach.history, task.seen
+    # Attention finds a cue far sooner than a GRU does, but its state is too large for a replay buffer.
+    kind = "transformer" if plan.algo is PPO and history.target != "motion" else "gru"
     reason = f"it has memory, since earlier steps explain {history.share:.0%} of what one leaves open about the"
-    plan.set(f"{reason} {history.target}", memory="gru")
-    if history.is_distant and task.seen:  # the gradient must reach back to the cue
-        length = min(2 ** math.ceil(math.log2(max(task.seen.length, 16))), 128)
-    plan.set(sequence_length=length, previous_action=True, hidden=(64,) if plan.algo is PPO else (64, 64))
-    if plan["memory"] != "transformer":
-        plan.set(memory_size=32 if task.seen and 0 < task.seen.played.obs.shape[2] <= 16 else 64)
+    plan.set(f"{reason} {history.target}", memory=kind)
+    plan.set(previous_action=True, hidden=(64,) if plan.algo is PPO else (64, 64))
+    plan.set(memory_size=32 if seen and 0 < seen.played.obs.shape[2] <= 16 else 64)
+    if plan["memory"] == "transformer":
+        longest = max([history.reach, *seen.lengths]) if seen and history.reach else 0
+        plan.set(sequence_length=16, memory_layers=1, memory_window=min(max(longest, 16), LONGEST_WINDOW))
+    elif history.reach:  # the gradient must get back to the cue
+        plan.set(sequence_length=min(2 ** math.ceil(math.log2(max(history.reach, 16))), LONGEST_WINDOW))
+    else:
+        plan.set(sequence_length=8 if history.is_likely else 16)
     if plan.algo.replays:
         plan.set(burn_in=8)
 
@@ -212,14 +241,15 @@ def _fit_replay(plan: Plan, task: Task, lanes: int, budget: int) -> None:
     plan.set(batch_size=64 if is_image else 256 if lanes >= MANY_LANES or plan["memory"] else 128)
     if plan["memory"] and "batch_size" in plan.settings:
         plan.set(batch_size=max(plan["batch_size"] // plan["sequence_length"], 8) * plan["sequence_length"])
-    if task.has_penalties:
-        plan.set("targets have one step, or they would blame a good action for a later, exploring one", n_step=1)
-    else:
-        plan.set(n_step=10 if plan["gamma"] > 0.995 else 3)
-    plan.set(learning_starts=min(steps // (5 if task.is_uneventful else 20), 10_000 if task.is_uneventful else 4000))
+    is_lost = task.is_uneventful and not plan["memory"]
+    plan.set(learning_starts=min(steps // 5, 10_000) if is_lost else min(steps // 20, 4000))
     plan.set(learning_starts=max(plan["learning_starts"], min(8 * lanes, steps // 10)))
     # A short run is cheap anyway, and needs more from each transition.
-    updates, least = (20_000, 1 / 8) if plan.algo is DQN or is_image or plan["memory"] else (50_000, 1 / 4)
+    updates, least = (20_000, 1 / 8) if plan.algo is DQN or is_image else (50_000, 1 / 4)
+    if is_image and not task.has_large_pictures:  # such steps cost next to nothing beside a convolution
+        least = 1 / 16
+    if plan["memory"] or plan.algo is FlashSAC:
+        updates, least = 6000 if plan["memory"] else 30_000, 1 / 8
     if lanes >= MANY_LANES:
         updates, least = 20_000, 4 / lanes
     ratio = min(max(updates / budget, 1 / 2 if task.is_costly else least), 1.0)
@@ -231,15 +261,27 @@ def _fit_replay(plan: Plan, task: Task, lanes: int, budget: int) -> None:
         count = max(round(ratio * period * lanes), 1)
         reason = f"each update takes {count} gradient steps for {period * lanes} new transitions"
         plan.set(reason + ", since those are costly" * task.is_costly, gradient_steps=count, update_period=period)
-    if task.has_goals:
+    if task.has_goals and not plan["memory"]:
         plan.set("the observation has goals, so failures are replayed as successes", hindsight="future")
-    if task.is_uneventful:
+    if plan.algo is FlashSAC:  # it has its own exploration, and scales its own rewards
+        return
+    if is_lost:
         plan.set("no random episode stood out, so exploration holds its course for many steps", noise_color=2.0)
     else:
         plan.set(noise_color=1.0)
-    if size := _size_to_scale_away(task):
+    if (size := _size_to_scale_away(task)) and (plan.algo is DQN or not plan["memory"]):
         scale = 10.0 ** -round(math.log10(size))
         plan.set(f"rewards are multiplied by {scale:g} for learning, to bring them near 1", reward_scale=scale)
+
+
+def _fit_targets(plan: Plan, task: Task, approach: Approach) -> None:
+    if task.has_penalties:
+        plan.set("targets have one step, or they would blame a good action for a later, exploring one", n_step=1)
+    elif approach.has_noisy_rewards and approach.horizon != "long":
+        plan.set("rewards are noisy, so targets have one step and batches are larger", n_step=1)
+        plan.set(batch_size=2 * plan["batch_size"])
+    else:
+        plan.set(n_step=10 if approach.horizon == "long" else 5 if plan["memory"] else 3)
 
 
 def _size_to_scale_away(task: Task) -> float:
@@ -250,20 +292,20 @@ def _size_to_scale_away(task: Task) -> float:
 
 
 def _fit_dqn(plan: Plan, task: Task) -> None:
-    plan.set(layer_norm=True, epsilon=plan.falling(1.0, 0.0, 0.3), lr=plan.fading(2e-3))
+    plan.set(layer_norm=True, huber_delta=None, epsilon=plan.falling(1.0, 0.0, 0.3), lr=plan.fading(2e-3))
     tau = 0.03
     if task.has_large_pictures:
         plan.set(lr=plan.falling(4e-4, 5e-5))
     elif has_image(task.observations):
         plan.set(lr=plan.fading(1e-3))
-    elif task.seen and task.is_dense and task.has_outliers:
+    elif task.seen and task.is_dense and task.has_outliers and plan["n_step"] > 1:
         reason = "most rewards are small and a few are large, so it looks further ahead and learns more gently"
         plan.set(reason, gamma=max(plan["gamma"], 0.995), lr=plan.fading(7e-4), hidden=(256, 256))
-        plan.set(n_step=1 if task.has_penalties else max(plan["n_step"], 5))
+        plan.set(n_step=max(plan["n_step"], 5))
         tau = 0.01
         scale = float(f"{5 / task.seen.largest_reward:.1g}")
         if scale < 1 and "reward_scale" not in plan.settings:
-            reason = f"rewards are multiplied by {scale:g} for learning, or the Huber loss would play the largest down"
+            reason = f"rewards are multiplied by {scale:g} for learning, to bring the largest near 5"
             plan.set(reason, reward_scale=scale)
     if not plan.given.keys() & {"target_period", "tau"}:
         plan.set(target_period=1, tau=tau)
@@ -272,6 +314,15 @@ def _fit_dqn(plan: Plan, task: Task) -> None:
 
 
 def _fit_actor_critic(plan: Plan, task: Task) -> None:
+    if plan.algo is FlashSAC:
+        plan.set(hidden=(64, 64) if task.is_costly else (32, 32), lr=plan.fading(2e-3))
+        return
     plan.set(temperature=0.2, lr=plan.fading(5e-4 if has_image(task.observations) else 1.5e-3))
+    if plan["memory"] and task.seen and task.seen.typical_reward and not has_image(task.observations):
+        scale = float(f"{0.1 / max(task.seen.typical_reward, task.seen.largest_reward / 30):.2g}")
+        reason = f"rewards are multiplied by {scale:g} for learning, since large values saturate a memory"
+        plan.set(reason, reward_scale=scale, temperature=0.006, lr=plan.fading(4e-3))
+        if plan.algo is SAC:
+            plan.set(tau=0.05)
     if plan.algo is TQC:
         plan.set(layer_norm=True, tau=0.02)

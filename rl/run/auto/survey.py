@@ -40,6 +40,10 @@ class Survey:
         """The median episode's. Where none ended, a lower bound."""
         return int(np.median(self.lengths)) if self.lengths else self.steps
 
+    @property
+    def return_error(self) -> float:
+        return float(np.std(self.returns) / max(len(self.returns) - 1, 1) ** 0.5)
+
     def to_dict(self) -> dict[str, Any]:
         figures = {name: value for name, value in vars(self).items() if name not in ("played", "lengths", "returns")}
         mean_return = float(np.mean(self.returns)) if self.returns else None

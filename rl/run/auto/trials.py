@@ -113,10 +113,13 @@ class Trials:
             return approach
         lengths = [len(rewards) for rewards in best.last_episodes()]
         length = self._seen.length if self._task.is_about_survival or not lengths else int(np.median(lengths))
+        random_return = float(np.mean(self._seen.returns))
+        if best.returns and abs(best.mean - random_return) <= 2 * np.hypot(best.error, self._seen.return_error):
+            length = min(length, USUAL_HORIZON)  # it has learned nothing yet, and nor would a longer horizon
         for question in range(3):
             if change := self._changes(approach, length)[question]:
                 rival = dataclasses.replace(approach, **change)
-                if (trial := self._run(rival)) and trial.beats(best, float(np.mean(self._seen.returns))):
+                if (trial := self._run(rival)) and trial.beats(best, random_return):
                     approach, best = rival, trial
         return approach
 
@@ -124,7 +127,8 @@ class Trials:
         """For the memory, the horizon and the family, what is worth a trial. `length` is an episode's."""
         task, algo = self._task, self._planner(approach, self._steps).algo
         horizon = {}
-        if approach.horizon == "usual" and not algo.replays and task.is_dense and length > 10:
+        is_noisy = task.is_dense and (approach.has_noisy_rewards or not algo.replays)
+        if approach.horizon == "usual" and is_noisy and length > 10:
             horizon = {"horizon": "short", "horizon_reason": "a short horizon did better in a trial"}
         elif approach.horizon == "usual" and length > 1.5 * USUAL_HORIZON:
             horizon = {"horizon": "long", "horizon_reason": "a long horizon did better in a trial"}
