@@ -230,6 +230,8 @@ def _fit_ppo(plan: Plan, task: Task, lanes: int) -> None:
 
 def _fit_team(plan: Plan, task: Task) -> None:
     plan.set(norm_values=True)
+    if not (has_image(task.observations) or plan["memory"]):
+        plan.set(activation="relu", lr=plan.fading(3e-3))
     if task.has_shared_rewards and task.agents <= 8 and not has_image(task.observations):
         plan.set("the agents share their reward, so the critic sees what they all see", central_critic="observations")
 
@@ -253,6 +255,8 @@ def _fit_replay(plan: Plan, task: Task, lanes: int, budget: int) -> None:
     if lanes >= MANY_LANES:
         updates, least = 20_000, 4 / lanes
     ratio = min(max(updates / budget, 1 / 2 if task.is_costly else least), 1.0)
+    if plan.algo is DQN and not (is_image or plan["memory"]):  # in a trial it would lose to PPO for want of updates
+        ratio = max(ratio, min(4000 / steps, 1.0))
     period = plan.given.get("update_period", math.ceil(UPDATE_TRANSITIONS / lanes) if task.seen else None)
     if period is None:
         plan.set("updates come between episodes", update_period=None)
@@ -266,7 +270,7 @@ def _fit_replay(plan: Plan, task: Task, lanes: int, budget: int) -> None:
     if plan.algo is FlashSAC:  # it has its own exploration, and scales its own rewards
         return
     if is_lost:
-        plan.set("no random episode stood out, so exploration holds its course for many steps", noise_color=2.0)
+        plan.set("random play seems to get nowhere, so exploration holds its course for many steps", noise_color=2.0)
     else:
         plan.set(noise_color=1.0)
     if (size := _size_to_scale_away(task)) and (plan.algo is DQN or not plan["memory"]):

@@ -70,8 +70,13 @@ class Task:
 
     @property
     def is_uneventful(self) -> bool:
-        """Whether no reward stands out and all episodes last as long, so that random play may have missed a goal."""
-        return self.seen is not None and len(set(self.seen.lengths)) <= 1 and not self.has_outliers
+        """Whether random play seems to get nowhere: all episodes last as long, and rewards show no way forward."""
+        if self.seen is None or len(set(self.seen.lengths)) > 1 or self.has_outliers:
+            return False
+        action, reward = self.seen.played.lane_by_lane(self.seen.played.action, self.seen.played.reward)
+        costs = np.hstack([np.ones((len(action), 1)), np.abs(action), np.square(action)])
+        beyond_costs = reward - costs @ np.linalg.lstsq(costs, reward, rcond=None)[0]
+        return not self.is_dense or bool(beyond_costs.var() <= 0.02 * reward.var())
 
     @property
     def is_about_survival(self) -> bool:

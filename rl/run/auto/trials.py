@@ -80,6 +80,9 @@ def first_approach(task: Task, may_remember: bool) -> Approach:
     if discount_misleads(task.seen.played.episodes()):
         reason = "the episodes that look best under the usual discount have the lowest returns"
         return dataclasses.replace(approach, horizon="long", horizon_reason=reason)
+    if task.agents > 1 and task.is_dense:
+        reason = "rewards are dense, and the other agents make the later ones noisy"
+        return dataclasses.replace(approach, horizon="short", horizon_reason=reason)
     return approach
 
 
@@ -128,12 +131,15 @@ class Trials:
         task, algo = self._task, self._planner(approach, self._steps).algo
         horizon = {}
         is_noisy = task.is_dense and (approach.has_noisy_rewards or not algo.replays)
-        if approach.horizon == "usual" and is_noisy and length > 10:
+        if approach.horizon == "short" and length > 10:
+            horizon = {"horizon": "usual"}
+        elif approach.horizon == "usual" and is_noisy and length > 10:
             horizon = {"horizon": "short", "horizon_reason": "a short horizon did better in a trial"}
         elif approach.horizon == "usual" and length > 1.5 * USUAL_HORIZON:
             horizon = {"horizon": "long", "horizon_reason": "a long horizon did better in a trial"}
-        # With continuous actions, goals or memory, the rule's choice is seldom wrong.
-        is_open = not (task.has_goals or approach.has_memory or (algo.replays and not task.has_choices))
+        # With continuous actions, goals or memory the rule is seldom wrong. In a team, replay's early lead doesn't last.
+        is_open = task.agents == 1 and not (task.has_goals or approach.has_memory)
+        is_open &= task.has_choices or not algo.replays
         changes: list[dict[str, Any]] = [
             {"has_memory": True} if approach.history.is_likely else {},
             horizon,
