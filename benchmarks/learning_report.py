@@ -11,16 +11,7 @@ IMAGES = Path("docs/images")
 
 # File name: panels of (title, monitor column, {label: task}).
 FIGURES = {
-    "auto": [
-        ("LunarLander-v3", None, {"DQN": "auto-lunarlander"}),
-        ("MountainCar-v0", None, {"DQN": "auto-mountaincar"}),
-        ("Acrobot-v1", None, {"DQN": "auto-acrobot"}),
-        ("Taxi", None, {"DQN": "auto-taxi"}),
-        ("LunarLanderContinuous-v3", None, {"TQC": "auto-lunarlander-continuous"}),
-        ("MountainCarContinuous-v0", None, {"CrossQ": "auto-mountaincar-continuous"}),
-        ("BipedalWalker-v3", None, {"TQC": "auto-bipedalwalker"}),
-        ("Hopper-v5", None, {"CrossQ": "auto-hopper"}),
-    ],
+    "auto-hopper": [("Hopper-v5", None, {"auto": "auto-hopper"})],
     "siblings": [
         ("CartPole-v1", None, {"DQN": "dqn-cartpole", "A2C": "a2c-cartpole", "discrete SAC": "discrete-sac-cartpole"}),
         ("Acrobot-v1", None, {"PPO": "ppo-acrobot"}),

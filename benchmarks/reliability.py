@@ -27,7 +27,8 @@ FIRST_SEED, EPISODES, EVALUATION_SEED = 2000, 100, 10_000
 # A preset that was retuned after a failure is judged on seeds that it has not met.
 RETUNED_FIRST_SEED = {
     **dict.fromkeys(["a2c-cartpole", "ddpg-pendulum", "td3-pendulum"], 3000),
-    **dict.fromkeys(["dqn-cartpole", "ppo-pendulum"], 4000),
+    "ppo-pendulum": 4000,
+    **dict.fromkeys(["dqn-cartpole", "discrete-sac-cartpole"], 5000),
 }
 
 

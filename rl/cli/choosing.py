@@ -8,8 +8,9 @@ from rl.cli import arguments, starting
 from rl.cli.quoting import command_line
 from rl.common.limits import require_sizes
 from rl.run import launch
+from rl.run.auto.algorithms import CANDIDATES
 from rl.run.auto.choice import PREPROCESSING_REASONS, Choice, choose
-from rl.run.auto.rules import CANDIDATES, DEFAULT_STEPS
+from rl.run.auto.rules import DEFAULT_STEPS
 from rl.run.checkpoint.format import find_checkpoint
 from rl.run.config_file import read_config
 from rl.run.train_config import TrainConfig

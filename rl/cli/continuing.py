@@ -16,7 +16,7 @@ from rl.common.validation import require
 from rl.errors import UsageError
 from rl.eval.curves import read_metrics
 from rl.run.algorithms import algorithm
-from rl.run.auto.rules import CANDIDATES
+from rl.run.auto.algorithms import CANDIDATES
 from rl.run.checkpoint.env_arguments import to_json
 from rl.run.config_file import read_config
 from rl.run.run_folder import RUN_FILE, after_trials, copy_plan, locked, read_run, seed_folders, tell_run

@@ -227,7 +227,7 @@ OTHER_VALUES = {
     **{"noise_theta": 0.9, "episodes_per_update": 2, "hindsight": "final", "hindsight_share": 0.1},
     **{"noise_color": 2.0, "code_grids": True, "reward_scale": 9.0, "demo_share": 0.1},
     **{"quantiles": 7, "dropped_quantiles": 0, "cloning_coef": 9.0, "desired_kl": 1e-6, "anneal_steps": 20},
-    **{"memory_window": 3, "memory_layers": 1, "burn_in": 0, "action_range": 2.0},
+    **{"memory_window": 3, "memory_layers": 1, "burn_in": 0, "action_range": 2.0, "huber_delta": 0.01},
     **{"groups": ("team=agent",), "frozen_groups": ("team",)},
 }
 # What a setting needs beside it to matter, and those that don't change what is learned in this environment.

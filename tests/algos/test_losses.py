@@ -75,6 +75,15 @@ def test_dqn_targets(double, next_value):
     assert agent.loss(one_transition(1)).item() == pytest.approx(1 + 0.5 * next_value - 0.5)
 
 
+@pytest.mark.parametrize(("delta", "loss"), [(2.0, 2 * (4 - 1)), (None, 4**2 / 2)])
+def test_dqns_loss_is_linear_above_delta(delta, loss):
+    env = partial(toys.Echo, spaces.Discrete(2))
+    agent = make_agent("dqn", env, networks=Networks(actor=nn.Linear), double=False, dueling=False, huber_delta=delta)
+    set_layer(agent.policy.actor, [[1.0], [0.0]], [0.0, 0.0])
+    set_layer(agent.target.network.actor, [[2.0], [6.0]], [0.0, 0.0])
+    assert agent.loss(one_transition(1)).item() == pytest.approx(loss)
+
+
 def test_discrete_sac_adds_the_entropy_to_its_target():
     agent = make_agent("discrete-sac", partial(toys.Echo, spaces.Discrete(2)), networks=LINEAR, temperature=2.0)
     for branch in agent.policy.actor, *agent.critics.branches:

@@ -72,7 +72,9 @@ def history_gain(played: Played, *, of_motion: bool) -> HistoryGain:
         HistoryGain(round(max(near, far), 2), name, reach * (name != "motion" and far > near + 0.2))
         for name, (near, far) in zip(names, shares, strict=True)
     ]
-    best = max(found, key=lambda gain: (gain.is_certain, gain.is_likely, gain.reach, gain.target == "motion", gain.share))
+    best = max(
+        found, key=lambda gain: (gain.is_certain, gain.is_likely, gain.reach, gain.target == "motion", gain.share)
+    )
     return (best if best.share else HistoryGain())._replace(reward_noise=round(float(errors[..., 0].mean(1).min()), 2))
 
 
@@ -80,14 +82,14 @@ def _standardised(columns: Array) -> Tensor:
     return torch.from_numpy(((columns - columns.mean(0)) / (columns.std(0) + 1e-12)).clip(-4, 4)).float()
 
 
-@torch.enable_grad()  # type: ignore[no-untyped-call]
+@torch.enable_grad()
 def _held_out_errors(groups: list[Tensor], targets: Tensor, is_held_out: Tensor) -> Tensor:
     """Of shape (networks, rows, targets), each from the point in training that was best for its target."""
     generator, (now, *histories) = torch.Generator().manual_seed(0), groups
     inputs = [now, *(torch.cat([now, history], dim=1) for history in histories)]
 
     def weights(*shape: int) -> Tensor:
-        return (torch.randn(shape, generator=generator) / (2 * shape[-2]) ** 0.5).requires_grad_()
+        return torch.randn(shape, generator=generator).div((2 * shape[-2]) ** 0.5).requires_grad_()
 
     first = [weights(part.shape[1], 2 * WIDTH) for part in inputs]
     bias, second, last = weights(3, 1, 2 * WIDTH), weights(3, WIDTH, WIDTH), weights(3, 2 * WIDTH, targets.shape[1])
@@ -104,7 +106,7 @@ def _held_out_errors(groups: list[Tensor], targets: Tensor, is_held_out: Tensor)
         optimizer.param_groups[0]["lr"] = 0.02 * (1 - step / GRADIENT_STEPS)
         optimizer.zero_grad()
         loss = squared_errors(training[torch.randint(len(training), (BATCH_SIZE,), generator=generator)]).mean((0, 1))
-        (loss[:2].sum() + loss[2:].sum() / max(len(loss) - 2, 1) ** 0.5).backward()  # type: ignore[no-untyped-call]
+        (loss[:2].sum() + loss[2:].sum() / max(len(loss) - 2, 1) ** 0.5).backward()
         optimizer.step()
         if step % 50 == 0:
             with torch.no_grad():

@@ -1,6 +1,7 @@
 """Keeps the latest steps that an agent plays, for tests on the data."""
 
 from collections import deque
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -65,10 +66,15 @@ class Recording:
         obs, action, reward, *flags = tree_map(lambda *rows: np.stack(rows), *self._rows)
         terminated, truncated, began, took_part = (flag.astype(bool) for flag in flags)
         parts = self._parts if self._has_obs else []
-        is_quantity = [[part.dtype.kind == "f"] * spaces.flatdim(part) for part in parts]  # type: ignore[union-attr]
+        is_quantity = [[part.dtype.kind == "f"] * spaces.flatdim(part) for part in parts]
+        actions = leaves(space_tree(self._action_space))
+        action = [  # as the environment gets them
+            value.clip(part.low, part.high) if isinstance(part, spaces.Box) else value
+            for part, value in zip(actions, action, strict=True)
+        ]
         return Played(
             _features(parts, obs, reward.shape),
-            _features(leaves(space_tree(self._action_space)), action, reward.shape),
+            _features(actions, action, reward.shape),
             reward.astype(float),
             terminated,
             began,
@@ -89,7 +95,7 @@ class Recording:
         self._rows.append(to_numpy(take((tuple(obs), tuple(action), step.reward, *flags), slice(self._lanes))))
 
 
-def _features(parts: list[Space], values: tuple[Array, ...], shape: tuple[int, ...]) -> Array:
+def _features(parts: list[Space], values: Sequence[Array], shape: tuple[int, ...]) -> Array:
     columns = [np.zeros((*shape, 0))]
     for part, value in zip(parts, values, strict=True):
         value = value.reshape(*shape, -1)

@@ -76,7 +76,7 @@ class Task:
         action, reward = self.seen.played.lane_by_lane(self.seen.played.action, self.seen.played.reward)
         costs = np.hstack([np.ones((len(action), 1)), np.abs(action), np.square(action)])
         beyond_costs = reward - costs @ np.linalg.lstsq(costs, reward, rcond=None)[0]
-        return not self.is_dense or bool(beyond_costs.var() <= 0.02 * reward.var())
+        return self.seen.informative_share < 0.1 or bool(beyond_costs.var() <= 0.02 * reward.var())
 
     @property
     def is_about_survival(self) -> bool:
@@ -88,11 +88,11 @@ class Task:
 
     @property
     def has_opponents(self) -> bool:
-        """Whether one agent's gain tends to be another's loss."""
+        """Whether some agent's gain tends to be another's loss."""
         if self.agents == 1 or self.seen is None:
             return False
         rewards = (self.seen.played.reward * self.seen.played.took_part).reshape(-1, self.agents)
-        return bool(rewards.sum(1).var() < 0.9 * rewards.var(0).sum())
+        return bool((np.cov(rewards.T, bias=True) < -0.2 * np.outer(rewards.std(0), rewards.std(0))).any())
 
     @property
     def has_shared_rewards(self) -> bool:
@@ -108,7 +108,8 @@ class Task:
         if self.agents == 1 or self.seen is None or not (size := self.seen.played.obs.shape[2]):
             return False
         obs = self.seen.played.obs.reshape(-1, self.agents, size)
-        return bool((obs[:, 0] == obs[:, 1]).all(1).mean() > 0.2)
+        both_play = self.seen.played.took_part.reshape(-1, self.agents)[:, :2].all(1)
+        return bool(((obs[:, 0] == obs[:, 1]).all(1) & both_play).mean() > 0.2)
 
     def description(self) -> str:
         if (seen := self.seen) is None:

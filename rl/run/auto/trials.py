@@ -137,7 +137,7 @@ class Trials:
             horizon = {"horizon": "short", "horizon_reason": "a short horizon did better in a trial"}
         elif approach.horizon == "usual" and length > 1.5 * USUAL_HORIZON:
             horizon = {"horizon": "long", "horizon_reason": "a long horizon did better in a trial"}
-        # With continuous actions, goals or memory the rule is seldom wrong. In a team, replay's early lead doesn't last.
+        # With continuous actions, goals or memory the rule is seldom wrong. In a team, replay's early lead is lost.
         is_open = task.agents == 1 and not (task.has_goals or approach.has_memory)
         is_open &= task.has_choices or not algo.replays
         changes: list[dict[str, Any]] = [

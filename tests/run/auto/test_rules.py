@@ -44,12 +44,12 @@ def camera(height=120, width=160):
 
 
 class Crashing(Walk):
-    def __init__(self):
-        super().__init__(length=60, continuous=True)
+    def __init__(self, continuous=True):
+        super().__init__(length=60, continuous=continuous)
 
     def step(self, action):
         obs, reward, terminated, *rest = super().step(action)
-        return obs, -100.0 if terminated else reward, terminated, *rest
+        return obs, -100.0 if terminated else reward + self.np_random.random(), terminated, *rest
 
 
 def jolting_choices():
@@ -60,12 +60,13 @@ def jolting_choices():
 
 KINDS = {
     "choices": (Walk, "dqn", {"norm_obs": True, "reward_scale": 1}),
-    "choices with rare jolts": (jolting_choices, "dqn", {"gamma": 0.995, "tau": 0.01, "reward_scale": 0.05}),
+    "choices with crashes": (partial(Crashing, False), "dqn", {"gamma": 0.995, "tau": 0.01, "reward_scale": 0.05}),
+    "choices beside a penalty": (jolting_choices, "dqn", {"n_step": 1}),
     "continuous": (of_spaces(), "crossq", {}),
     "rare crashes": (Crashing, "tqc", {}),
     "unbounded": (of_spaces(actions=spaces.Box(-np.inf, np.inf, (1,))), "ppo", {}),
     "several choices": (of_spaces(spaces.Discrete(4), spaces.MultiDiscrete([2, 3])), "ppo", {"norm_obs": False}),
-    "nested pictures": (partial(toys.FindTheDot, nested=True), "dqn", {"image_features": 256}),
+    "nested pictures": (partial(toys.FindTheDot, nested=True), "dqn", {"image_features": 64}),
     "continuous from pictures": (of_spaces(spaces.Box(0, 255, (8, 8), np.uint8)), "tqc", {}),
     "codes": (of_spaces(spaces.Box(0, 9, (5, 5), np.uint8), spaces.Discrete(2)), "ppo", {"code_grids": True}),
     "masks": (toys.PickALegalOne, "dqn", {}),
@@ -73,7 +74,7 @@ KINDS = {
     "goals that end episodes": (goals.RIGHT["like parking"], "tqc", {"hindsight": "future"}),
     "live": (live_walk, "ppo", {"rollout_length": None, "num_envs": None}),
     "live and continuous": (partial(live_walk, continuous=True), "tqc", {"update_period": None}),
-    "many lanes": (lambda: gym.make_vec("CartPole-v1", 64), "ppo", {"num_envs": None}),
+    "many lanes": (lambda: gym.make_vec("CartPole-v1", 64), "dqn", {"num_envs": None, "batch_size": 256}),
     "large rewards": (paying(1e4), "dqn", {"reward_scale": 1e-4}),
     "small rewards": (paying(1e-5), "dqn", {"reward_scale": 1e5}),
     "no way forward": ("MountainCar-v0", "dqn", {"noise_color": 2}),
@@ -108,8 +109,8 @@ def test_it_learns_from_observations_far_from_0(space, steps):
     ],
 )
 def test_hindsight_stays_off_unless_it_is_seen_to_be_right(env, reason):
-    plan = choose(env, 100, {}).plan
-    assert "hindsight" not in plan.settings and reason in plan.reasons[-1]
+    choice = choose(env, 100, {})
+    assert "hindsight" not in choice.plan.settings and reason in choice.reasons()[-1]
 
 
 def test_a_part_named_action_mask_can_be_declared_an_input():
@@ -122,6 +123,20 @@ def test_the_name_plays_no_part_and_schedules_stretch():
     assert (named.algo, named.settings) == (nameless.algo, nameless.settings)
     longer = choose("CartPole-v1", 50_000, {}).plan.settings
     assert [longer[name].steps / named.settings[name].steps for name in ("lr", "epsilon")] == [10, 10]
+
+
+class Balancing(Walk):
+    def __init__(self):
+        super().__init__(length=None, continuous=True)
+
+    def step(self, action):
+        return self.draw(), 1.0, self.np_random.random() < 0.1, False, {}
+
+
+@pytest.mark.parametrize(("steps", "algo"), [(50_000, "crossq"), (300_000, "flashsac"), (3_000_000, "ppo")])
+def test_the_length_of_the_run_decides_who_learns_to_stay_up(steps, algo):
+    plan = choose(Balancing, steps, {}).plan
+    assert (plan.algo.name, plan["gamma"]) == (algo, 0.997 if algo == "flashsac" else 0.99)
 
 
 def test_costly_steps_get_more_gradient_steps(monkeypatch):
@@ -166,7 +181,8 @@ def test_the_printed_flags_give_the_same_run_and_its_config_can_be_edited(comman
         (Walk, {"memory": "lstm"}, {"name": "ppo"}),
         (Walk, {"share_encoder": False}, {"name": "ppo"}),
         (of_spaces(), {"tau": 0.01}, {"name": "tqc"}),
-        (Walk, {"num_envs": 128}, {"name": "ppo"}),
+        (Walk, {"num_envs": 128}, {"name": "dqn", "batch_size": 256}),
+        (of_spaces(), {"memory": "lstm"}, {"name": "sac", "burn_in": 8}),
         (Walk, {"update_period": 1, "num_envs": 10}, {"gradient_steps": 2}),
         (Walk, {"target_period": 500}, {"tau": 1}),
         (Walk, {"networks": Networks(actor=nn.Linear)}, {"layer_norm": False}),
