@@ -28,6 +28,7 @@ VECTOR, PUSH = spaces.Box(-1, 1, (3,)), spaces.Box(-1, 1, (2,))
 def short_survey(monkeypatch):
     monkeypatch.setattr("rl.run.auto.survey.FEWEST_STEPS", 50)
     monkeypatch.setattr("rl.run.auto.survey.MOST_STEPS", 100)
+    monkeypatch.setattr("rl.run.auto.trials.LARGEST_SHARE", 0)
     monkeypatch.setattr("rl.run.auto.task.COSTLY_STEP_SECONDS", 600)  # on a busy machine any step may seem costly
 
 
