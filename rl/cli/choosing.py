@@ -8,6 +8,7 @@ from rl.cli import arguments, starting
 from rl.cli.quoting import command_line
 from rl.common.limits import require_sizes
 from rl.run import launch
+from rl.run.algorithms import preset
 from rl.run.auto.algorithms import CANDIDATES
 from rl.run.auto.choice import PREPROCESSING_REASONS, Choice, choose
 from rl.run.auto.rules import DEFAULT_STEPS
@@ -36,13 +37,21 @@ def choice_for(args: argparse.Namespace, adapt: Callable[[Any], Any] = lambda al
     recipe = arguments.recipe_of(args, preprocessing)
     given = {name: value for name, value in (file.agent | agent_flags).items() if name not in added}
     kept = PREPROCESSING_REASONS if start else preprocessing  # a dataset or a policy has its own
-    init_algo = find_checkpoint(start["init"], only="policy").manifest["algo"] if start.get("init") else None
+    init_algo = None
+    if start.get("init"):
+        source = find_checkpoint(start["init"], only="policy").manifest
+        init_algo, memory = source["algo"], source["config"].get("memory")
+        given = ({"memory": memory} if memory else {}) | given
     # Each rank chooses for itself, and their clocks would disagree.
     may_time, is_free = not launch.is_under_torchrun(), not start and not added
     return choose(recipe, steps, given, kept, init_algo=init_algo, may_time=may_time, is_free=is_free)
 
 
-def explanation(choice: Choice) -> str:
+def explanation(choice: Choice, env_id: str) -> str:
     """The reasons, and the choice as flags, which can be edited and given to the algorithm itself."""
-    flags = arguments.setting_flags({"steps": choice.plan.steps} | choice.plan.settings | choice.preprocessing)
+    plan, defaults = choice.plan, vars(choice.plan.algo.config_class())
+    tuned = {name for name, value in vars(preset(plan.algo, env_id)).items() if value != defaults.get(name)}
+    # The algorithm's own command starts from the environment's preset, which the flags must undo.
+    undone = {name: defaults[name] for name in sorted(tuned - plan.given.keys() - plan.settings.keys())}
+    flags = arguments.setting_flags({"steps": plan.steps} | plan.settings | undone | choice.preprocessing)
     return f"{choice.explanation()}\nas flags, beside your own: {command_line(flags)}"

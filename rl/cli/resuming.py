@@ -26,7 +26,17 @@ from rl.run.checkpoint.format import CHECKPOINTS, Checkpoint, find_checkpoint, n
 from rl.run.checkpoint.groups import require_players
 from rl.run.init_policy import init_from
 from rl.run.loop_position import has_work_left
-from rl.run.run_folder import BOOKMARKS, RUN_FILE, as_last_told, locked, new_bookmark, read_run, seed_folders, tell_run
+from rl.run.run_folder import (
+    BOOKMARKS,
+    RUN_FILE,
+    after_trials,
+    as_last_told,
+    locked,
+    new_bookmark,
+    read_run,
+    seed_folders,
+    tell_run,
+)
 from rl.run.tuning import tune_process
 
 
@@ -50,9 +60,11 @@ def resume(args: argparse.Namespace) -> int:
     folder: Path = args.dir
     checked("lr", args.lr, Positive | Schedule | None, parse=True)
     require_sizes(vars(args))
-    if folders := seed_folders(folder):
+    folders = seed_folders(folder)
+    run = read_run(folders[0] if folders else folder)
+    args.steps = args.steps and after_trials(args.steps, run.get("auto"))
+    if folders:
         return _resume_seeds(folders, args)
-    run = read_run(folder)
     steps = args.steps or run["steps"]
     require(steps, f"{folder} was trained in a loop of your own: give the new total with --steps")
     with restored(args) as (agent, threads):

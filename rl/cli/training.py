@@ -160,7 +160,7 @@ def new_run(
     out = args.out or _new_folder(algo.name, args.env)
     asked, look_at_env = args.device or file.run.get("device", "auto"), functools.partial(_look_at, recipe)
     device_name, remark = running.device_of(asked, config, look_at_env, background=options.background)
-    remarks = {"auto": choosing.explanation(choice) if choice else "", "device": remark}
+    remarks = {"auto": choosing.explanation(choice, args.env) if choice else "", "device": remark}
     with launch.process_group(device_name) as device, contextlib.ExitStack() as stack:
 
         def make_agent(config: Any) -> AnyAgent:

@@ -80,6 +80,8 @@ def _replay_algorithms(task: Task, has_memory: bool, steps: int) -> list[Option]
 
 def first_allowed(options: list[Option], task: Task, given: Mapping[str, Any], init_algo: str | None) -> Option:
     """If the user's settings rule them all out, the first, which then names the setting that it lacks."""
+    if init_algo == FlashSAC.name:  # no other takes its policy
+        options = [*options, (FlashSAC, "")]
     obstacles = [_obstacle(algo, task, given, init_algo) for algo, _ in options]
     index = obstacles.index("") if "" in obstacles else 0
     return (options[index][0], obstacles[0]) if index else options[0]

@@ -36,9 +36,12 @@ def make_plan(
     """For a run or a trial of `steps`, out of a `budget`. `init_algo` made a policy that the run is to start from."""
     asked = _asked_copies(given)
     lanes = (asked or task.fixed_copies or 1) * task.agents
-    has_memory = str(given["memory"]).lower() != "none" if "memory" in given else approach.has_memory
-    has_memory &= "memory" in given or "hindsight" not in given  # hindsight can't relabel what is remembered
+    memory, hindsight = (str(given.get(name)).lower() for name in ("memory", "hindsight"))
+    # Hindsight can't relabel what is remembered.
+    has_memory = memory != "none" if "memory" in given else approach.has_memory and hindsight == "none"
     options = ranked_algorithms(task, approach, has_memory, budget, lanes)
+    if memory == "transformer":
+        options.insert(0, (PPO, "a transformer's state is too large for a replay buffer"))
     algo, reason = first_allowed(options, task, given, init_algo)
     known = {name: value for name, value in given.items() if name in algo.config_class.__dataclass_fields__}
     parsed = vars(algo.config_class.from_dict(known))
@@ -101,7 +104,7 @@ def _fit_horizon(plan: Plan, task: Task, approach: Approach, has_memory: bool) -
 
 def _fit_memory(plan: Plan, task: Task, approach: Approach) -> None:
     history, seen = approach.history, task.seen
-    # Attention finds a cue far sooner than a GRU does, but its state is too large for a replay buffer.
+    # Attention finds a cue far sooner than a GRU does.
     kind = "transformer" if plan.algo is PPO and history.target != "motion" else "gru"
     reason = f"it has memory, since earlier steps explain {history.share:.0%} of what one leaves open about the"
     plan.set(f"{reason} {history.target}", memory=kind)
@@ -114,6 +117,9 @@ def _fit_memory(plan: Plan, task: Task, approach: Approach) -> None:
         plan.set(sequence_length=min(2 ** math.ceil(math.log2(max(history.reach, 16))), LONGEST_WINDOW))
     else:
         plan.set(sequence_length=8 if history.is_likely else 16)
+    if batch := plan.given.get("batch_size"):  # it must be made of whole sequences
+        least = min(plan["sequence_length"], batch)
+        plan.set(sequence_length=next(length for length in range(least, batch + 1) if batch % length == 0))
     if plan.algo.replays:
         plan.set(burn_in=8)
 

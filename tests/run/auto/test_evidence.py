@@ -92,6 +92,7 @@ def test_a_cue_is_remembered_with_no_setting_given():
 def test_the_user_can_turn_memory_down_and_a_run_from_a_policy_gets_none():
     assert choose(toys.RememberTheCue, 4000, {"memory": "none"}).plan["memory"] is None
     assert choose(toys.RememberTheCue, 4000, {}, is_free=False).plan["memory"] is None
+    assert choose(toys.RememberTheCue, 4000, {"hindsight": "none"}).plan["memory"]
 
 
 @pytest.mark.parametrize("env", [partial(Walk, length=3), lambda: TorchCartPole(3)])

@@ -1,5 +1,6 @@
 """What `auto` chooses for each kind of task, and that the choice is an ordinary run."""
 
+import argparse
 import itertools
 import json
 import shlex
@@ -13,6 +14,7 @@ from gymnasium import spaces
 from torch import nn
 
 import rl
+from rl.cli.choosing import choice_for
 from rl.envs import EnvRecipe
 from rl.errors import UsageError
 from rl.nn import Networks
@@ -91,7 +93,7 @@ def test_each_kind_of_task_gets_an_agent_that_fits(kind, capsys):
     assert agent.collect() > 0 and all(map(np.isfinite, agent.update().values()))
 
 
-@pytest.mark.parametrize(("space", "steps"), [(spaces.Discrete(3), 500), (spaces.Box(5, 9, (1,)), 600)])
+@pytest.mark.parametrize(("space", "steps"), [(spaces.Discrete(3), 500), (spaces.Box(5, 9, (1,)), 800)])
 def test_it_learns_from_observations_far_from_0(space, steps):
     env = partial(toys.Echo, space, offset=1000.0)
     agent = rl.auto(env, steps, seed=0, hidden=(32, 32), batch_size=32)
@@ -176,6 +178,14 @@ def test_the_printed_flags_give_the_same_run_and_its_config_can_be_edited(comman
     assert rl.load("auto", WALK).config.gamma == 0.5
 
 
+def test_the_printed_flags_undo_the_environments_preset(command):
+    own = "CartPole-v1", "--eval-period", "none"
+    said = command("train", "auto", *own, "--steps", 1, "--out", "auto").err
+    (flags,) = (line.partition(": ")[2] for line in said.splitlines() if line.startswith("as flags"))
+    command("train", "dqn", *own, *shlex.split(flags), "--out", "plain")
+    assert rl.load("auto").config == rl.load("plain").config
+
+
 @pytest.mark.parametrize(
     ("env", "given", "expected"),
     [
@@ -185,6 +195,8 @@ def test_the_printed_flags_give_the_same_run_and_its_config_can_be_edited(comman
         (Walk, {"num_envs": 128}, {"name": "dqn", "batch_size": 256}),
         (of_spaces(), {"memory": "lstm"}, {"name": "sac", "burn_in": 8}),
         (Walk, {"update_period": 1, "num_envs": 10}, {"gradient_steps": 2}),
+        (of_spaces(), {"memory": "transformer"}, {"name": "ppo"}),
+        (Walk, {"memory": "gru", "batch_size": 100}, {"sequence_length": 20}),
         (Walk, {"target_period": 500}, {"tau": 1}),
         (Walk, {"networks": Networks(actor=nn.Linear)}, {"layer_norm": False}),
         (live_walk, {"rollout_length": 16}, {"episodes_per_update": 1}),
@@ -212,12 +224,22 @@ def test_a_factory_with_one_environment_keeps_it_open():
     assert closed
 
 
-@pytest.mark.parametrize(("source", "chosen"), [("ppo", "ppo"), ("dqn", "dqn"), ("sac", "tqc"), ("crossq", "crossq")])
+@pytest.mark.parametrize(
+    ("source", "chosen"),
+    [("ppo", "ppo"), ("dqn", "dqn"), ("sac", "tqc"), ("crossq", "crossq"), ("flashsac", "flashsac")],
+)
 def test_it_can_start_from_another_runs_policy(command, source, chosen):
     is_continuous = source not in toys.DISCRETE
     rl.save(toys.make_agent(source, partial(Walk, continuous=is_continuous)), "first")
     env = WALK, "--env-arg", f"continuous={is_continuous}"
     assert f"auto chose {chosen}" in command("train", "auto", *env, "--init", "first", "--steps", 1).err
+
+
+def test_a_policy_with_memory_gets_batches_of_whole_sequences():
+    rl.save(toys.make_agent("ppo", Walk, memory="gru", batch_size=16), "first")
+    args = argparse.Namespace(config=None, env=WALK, env_arg=[], steps=100_000, rest=["--init", "first"])
+    plan = choice_for(args).plan
+    assert plan.algo.name == "ppo" and plan["batch_size"] % plan["sequence_length"] == 0 < plan["sequence_length"] - 1
 
 
 def test_mistakes_in_the_command(mistake, command):

@@ -106,6 +106,7 @@ def test_the_printed_flags_repeat_the_run_and_the_same_command_resumes_it(comman
     (flags,) = (line.partition(": ")[2] for line in said.splitlines() if line.startswith("as flags"))
     command("train", run["algo"], WALK, *shlex.split(flags), *own, "--out", "plain")
     assert "tried" not in command(*start).err
+    command("resume", "auto", "--env", WALK, "--steps", STEPS)
     assert same_weights(*(rl.load_policy(folder) for folder in ("auto", "plain")))
 
 
