@@ -140,6 +140,7 @@ class Trials:
         # With continuous actions, goals or memory the rule is seldom wrong. In a team, replay's early lead is lost.
         is_open = task.agents == 1 and not (task.has_goals or approach.has_memory)
         is_open &= task.has_choices or not algo.replays
+        is_open &= not (algo.replays and task.is_dense and task.has_outliers)  # DQN then starts slowly, on purpose
         changes: list[dict[str, Any]] = [
             {"has_memory": True} if approach.history.is_likely else {},
             horizon,

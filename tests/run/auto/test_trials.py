@@ -11,6 +11,7 @@ from rl.errors import DivergenceError
 from rl.run.auto.choice import choose
 from rl.run.auto.trials import Trial, Trials
 from tests.run.auto.test_evidence import Corridor
+from tests.run.auto.test_rules import Crashing
 from tests.run.support import WALK, Hooked, Walk, same_weights
 
 SMALL = {"hidden": (8,), "batch_size": 16}
@@ -58,6 +59,11 @@ def scripted(monkeypatch, score):
 def test_the_better_family_is_taken(better, monkeypatch):
     scripted(monkeypatch, lambda plan: 7.0 if plan.algo.name == better else 5.0)
     assert rl.auto(Walk, STEPS, seed=0, **SMALL).name == better
+
+
+def test_a_learner_that_starts_slowly_on_purpose_is_not_judged_by_its_start(monkeypatch):
+    scripted(monkeypatch, lambda plan: 50.0 if plan.algo.name == "ppo" else 5.0)
+    assert rl.auto(lambda: Crashing(continuous=False), STEPS, seed=0, **SMALL).name == "dqn"
 
 
 def test_a_cue_that_the_survey_missed_is_found_in_the_first_trial():
