@@ -13,7 +13,6 @@ IMAGES = Path("docs/images")
 FIGURES = {
     "auto-hopper": [("Hopper-v5", None, {"auto": "auto-hopper"})],
     "siblings": [
-        ("CartPole-v1", None, {"DQN": "dqn-cartpole", "A2C": "a2c-cartpole", "discrete SAC": "discrete-sac-cartpole"}),
         ("Acrobot-v1", None, {"PPO": "ppo-acrobot"}),
         ("CartPole, velocities hidden", None, {"GRU": "ppo-gru-hidden-cartpole", "plain": "ppo-plain-hidden-cartpole"}),
         ("PointMaze_UMaze-v3", None, {"SAC with hindsight": "sac-hindsight-pointmaze"}),

@@ -26,6 +26,7 @@ from benchmarks.suite_tasks import TASKS, make, mean_return, set_aside
 from rl.run import tune_process
 
 RESULTS = Path("benchmarks/results/suite")
+FIGURE = Path("docs/images/auto.png")
 LEARNERS = {"auto": "auto", "release-2": "Release 2's auto", "sb3": "SB3's PPO"}
 RELEASE_2 = "67f8750"
 
@@ -82,7 +83,25 @@ def can_run(learner: str, name: str) -> bool:
     return learner != "sb3" or name not in ("spread", "navigation")  # it takes one agent only
 
 
-def report(learners: list[str], names: list[str], seeds: range) -> None:
+def draw(scores: dict[str, dict[str, np.ndarray]]) -> None:
+    """A dot for each run."""
+    from matplotlib.figure import Figure
+
+    names = list(scores["auto"])
+    figure = Figure(figsize=(9, 3.4), layout="constrained")
+    axes = figure.subplots()
+    for offset, (learner, tasks) in zip((-0.25, 0, 0.25), scores.items(), strict=True):
+        places = [names.index(name) + offset + np.linspace(-0.05, 0.05, len(runs)) for name, runs in tasks.items()]
+        axes.scatter(np.concatenate(places), np.concatenate(list(tasks.values())), s=22, label=LEARNERS[learner])
+    axes.hlines([0, 1], -0.5, len(names) - 0.5, "grey", linewidth=0.6, zorder=0)
+    axes.vlines(np.arange(len(names) - 1) + 0.5, 0, 1, "0.9", transform=axes.get_xaxis_transform(), zorder=0)
+    axes.set_xticks(range(len(names)), [f"{name}\n({TASKS[name].kind})" for name in names], fontsize=9)
+    axes.set(xlim=(-0.5, len(names) - 0.5), ylabel="0 is random play, 1 the reference")
+    figure.legend(loc="outside upper center", ncols=len(scores), frameon=False)
+    figure.savefig(FIGURE, dpi=100)
+
+
+def report(learners: list[str], names: list[str], seeds: range) -> dict[str, dict[str, np.ndarray]]:
     from rl.eval.statistics import interquartile_mean, stratified_interval
 
     print(
@@ -105,6 +124,7 @@ def report(learners: list[str], names: list[str], seeds: range) -> None:
         every, (low, high) = np.concatenate(list(tasks.values())), stratified_interval(list(tasks.values()))
         print(f"{LEARNERS[learner]}: IQM {interquartile_mean(every):.2f} ({low:.2f} to {high:.2f}), ", end="")
         print(f"{(every < 0.5).sum()} of {len(every)} runs under 0.5")
+    return scores
 
 
 def main() -> None:
@@ -121,7 +141,9 @@ def main() -> None:
             for seed in seeds:
                 if can_run(learner, name) and not result_file(learner, name, seed).exists():
                     run_in_a_process(learner, name, seed)
-    report(learners, names, seeds)
+    scores = report(learners, names, seeds)
+    if args.set_aside:
+        draw(scores)
 
 
 if __name__ == "__main__":
