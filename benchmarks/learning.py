@@ -36,7 +36,7 @@ class Task:
     changes: dict = field(default_factory=dict)
     deterministic: bool = True
     steps: int | None = None  # None is the preset's
-    first_seed: int = 0
+    first_seed: int = 0  # past any that an earlier preset or rule has met
 
     @property
     def seed_numbers(self) -> range:
@@ -76,7 +76,7 @@ TASKS = {
     "crossq-halfcheetah": Task("crossq", "HalfCheetah-v4", episodes=10, changes={"compile": True}),
     "crossq-walker2d": Task("crossq", "Walker2d-v4", episodes=10, changes={"compile": True}),
     "flashsac-halfcheetah": Task("flashsac", "HalfCheetah-v4", episodes=50, changes={"compile": True}),
-    "flashsac-humanoid": Task("flashsac", "Humanoid-v4", episodes=50, changes={"compile": True}),
+    "flashsac-humanoid": Task("flashsac", "Humanoid-v4", episodes=50, changes={"compile": True}, first_seed=1),
     "auto-hopper": Task("auto", "Hopper-v5", seeds=6, first_seed=6, episodes=20, steps=300_000),
     "discrete-sac-run-and-gun": Task("discrete-sac", "COOM/run_and_gun-v0", episodes=30, deterministic=False),
     "ppo-run-and-gun": Task("ppo", "COOM/run_and_gun-v0", episodes=30, deterministic=False),

@@ -104,9 +104,8 @@ def draw(scores: dict[str, dict[str, np.ndarray]]) -> None:
 def report(learners: list[str], names: list[str], seeds: range) -> dict[str, dict[str, np.ndarray]]:
     from rl.eval.statistics import interquartile_mean, stratified_interval
 
-    print(
-        "| Environment | Steps | Random | Reference | auto chose | Minutes |", *(f"{LEARNERS[x]} |" for x in learners)
-    )
+    headings = ["Environment", "Steps", "Random", "Reference", "It chose", "Minutes", *map(LEARNERS.get, learners)]
+    print(f"| {' | '.join(headings)} |\n{'|---' * len(headings)}|")
     scores = {learner: {} for learner in learners}
     for name in names:
         task, cells = TASKS[name], []
@@ -119,7 +118,8 @@ def report(learners: list[str], names: list[str], seeds: range) -> dict[str, dic
             if runs:
                 scores[learner][name] = np.array([task.score(run["return"]) for run in runs])
             cells.append("; ".join(f"{score:z.2f}" for score in scores[learner].get(name, ())) or "can't run it")
-        print(f"| {task.env} | {task.steps:,} | {task.random:,} | {task.reference:,} | {' | '.join(cells)} |")
+        reference = f"{task.reference:,} ({task.source})"
+        print(f"| {task.env} | {task.steps:,} | {task.random:,} | {reference} | {' | '.join(cells)} |")
     for learner, tasks in scores.items():
         every, (low, high) = np.concatenate(list(tasks.values())), stratified_interval(list(tasks.values()))
         print(f"{LEARNERS[learner]}: IQM {interquartile_mean(every):.2f} ({low:.2f} to {high:.2f}), ", end="")
