@@ -36,7 +36,7 @@ def env_id(request):
 
 
 def test_every_algorithm_has_an_old_run():
-    assert {read_run(path)["algo"] for path in FIXTURES} == set(ALGORITHMS) - {"flashsac"}  # in no release yet
+    assert {read_run(path)["algo"] for path in FIXTURES} == set(ALGORITHMS)
 
 
 def test_an_old_run_loads_whole(env_id):
@@ -49,7 +49,7 @@ def test_an_old_run_loads_whole(env_id):
 
 
 def test_an_old_buffer_gives_the_transitions_that_its_own_release_read(env_id, request):
-    """The digests are of what release 2 sampled from these folders."""
+    """The digests are of what release 2 sampled from formats 1 and 2, and release 3 from format 3."""
     digests = json.loads((FIXTURES[0].parent / "replay_digests.json").read_text())
     data = rl.load("run", env_id).data
     name = request.node.callspec.id
