@@ -4,6 +4,7 @@ import warnings
 import pytest
 
 import rl
+from rl.data.collect.timing import LatenessWatch, Stopwatch
 from rl.envs import FixedRate
 from rl.errors import UsageError
 from rl.run import Checkpointer, Evaluator, Logger
@@ -75,6 +76,13 @@ def test_late_steps_get_one_warning_with_the_phase_and_its_cure():
         train(agent, 30)
     (message,) = (str(warning.message) for warning in caught if "late" in str(warning.message))
     assert "updating phase" in message and "rollout_length=None" in message and "background=True" in message
+
+
+def test_steps_that_are_barely_late_are_not_called_0_ms_late():
+    watch = LatenessWatch(Stopwatch())
+    with pytest.warns(UserWarning, match="up to 1 ms late"):
+        for _ in range(3):
+            watch.after_step(0.0002)
 
 
 def test_a_resume_starts_a_new_episode_and_says_so():

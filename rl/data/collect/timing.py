@@ -1,6 +1,7 @@
 """Where the time goes, and why a live environment's steps are late."""
 
 import contextlib
+import math
 import time
 import warnings
 from collections import Counter
@@ -52,6 +53,6 @@ class LatenessWatch:
             self._worst = max(self._worst, late)
             if self._culprits.total() == LATE_STEPS_BEFORE_WARNING:
                 phase = self._culprits.most_common(1)[0][0]
-                message = f"steps are up to {self._worst * 1e3:.0f} ms late, and the {phase} phase took the time"
+                message = f"steps are up to {math.ceil(self._worst * 1e3)} ms late, and the {phase} phase took the time"
                 warnings.warn(f"{message}: {CURES[phase]}", stacklevel=2)
         self.restart()
