@@ -8,7 +8,7 @@ from contextvars import ContextVar
 from typing import Any, TypeAlias
 
 import gymnasium as gym
-from gymnasium.vector import SyncVectorEnv
+from gymnasium.vector import AsyncVectorEnv, SyncVectorEnv
 
 from rl.common.limits import require_sizes, within_memory
 from rl.common.settings import Count, Natural, Positive, checked
@@ -153,6 +153,10 @@ def _close_quietly(env: Any) -> None:
 def _adapt_vector(env: Any, *, owned: bool) -> VecEnv:
     if isinstance(env, VecEnv):
         return env
+    require(
+        not (isinstance(base := getattr(env, "unwrapped", env), AsyncVectorEnv) and base.closed),
+        "this AsyncVectorEnv has been closed: have its factory make a new one each time, or pass an open one itself",
+    )
     if type(env) is SyncVectorEnv:
         Ownership.of(env)
         return LocalVecEnv(env.envs, owned=env.envs if owned else [])

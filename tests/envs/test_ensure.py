@@ -220,6 +220,13 @@ def test_closing_does_not_wait_for_a_dead_async_worker():
     assert not other.is_alive()
 
 
+def test_a_factory_that_hands_out_a_closed_async_environment_is_told_so():
+    only = AsyncVectorEnv([Counter])
+    ensure_vec_env(lambda: only).close()
+    with pytest.raises(UsageError, match="make a new one each time"):
+        ensure_vec_env(lambda: only)
+
+
 def test_async_without_shared_memory_is_refused_where_it_would_fake_a_step():
     env = AsyncVectorEnv([Counter], shared_memory=False)
     with pytest.raises(UsageError, match="shared_memory=True"):
