@@ -42,9 +42,16 @@ def choice_for(args: argparse.Namespace, adapt: Callable[[Any], Any] = lambda al
         source = find_checkpoint(start["init"], only="policy").manifest
         init_algo, memory = source["algo"], source["config"].get("memory")
         given = ({"memory": memory} if memory else {}) | given
-    # Each rank chooses for itself, and their clocks would disagree.
-    may_time, is_free = not launch.is_under_torchrun(), not start and not added
-    return choose(recipe, steps, given, kept, init_algo=init_algo, may_time=may_time, is_free=is_free)
+    return choose(
+        recipe,
+        steps,
+        given,
+        kept,
+        init_algo=init_algo,
+        may_time=not launch.is_under_torchrun(),  # each rank chooses for itself, and their clocks would disagree
+        is_free=not start and not added,
+        needs_distribution=getattr(adapt(CANDIDATES[0]), "needs_distribution", False),
+    )
 
 
 def explanation(choice: Choice, env_id: str) -> str:

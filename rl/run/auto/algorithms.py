@@ -91,6 +91,8 @@ def _obstacle(algo: type[AnyAgent], task: Task, given: Mapping[str, Any], init_a
     """What the user has asked for that rules `algo` out."""
     if init_algo not in (None, algo.name) and {init_algo, algo.name} & {DQN.name, CrossQ.name, FlashSAC.name}:
         return f"{algo.name}'s networks don't fit a policy from {init_algo}"
+    if algo is DQN and task.needs_distribution:
+        return "the method needs a distribution of actions, which dqn lacks"
     refused: dict[type[AnyAgent], set[str]] = {
         CrossQ: {"tau", "layer_norm"},
         FlashSAC: {"layer_norm", "reward_scale", "hidden"},  # its hidden means something else

@@ -163,6 +163,7 @@ def choose(
     init_algo: str | None = None,
     may_time: bool = True,
     is_free: bool = True,
+    needs_distribution: bool = False,
 ) -> Choice:
     """The choice before any trial.
 
@@ -208,6 +209,7 @@ def choose(
             fixed_copies=None if can_be_copied else vector.copies,
             device=vector.properties.device,
             seen=seen,
+            needs_distribution=needs_distribution,
         )
         approach = first_approach(task, may_remember=is_free)
     remarks = [obstacle] * bool(obstacle) + [PREPROCESSING_REASONS[name].format(applied[name]) for name in applied]

@@ -30,6 +30,8 @@ class Task:
     """A simulator's."""
     seen: Survey | None
     """None for a live game, which is not played before the run."""
+    needs_distribution: bool
+    """Whether the policy must have a distribution of actions, as for some methods of a sequence."""
 
     @property
     def has_choices(self) -> bool:

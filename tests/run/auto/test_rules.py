@@ -235,6 +235,12 @@ def test_it_can_start_from_another_runs_policy(command, source, chosen):
     assert f"auto chose {chosen}" in command("train", "auto", *env, "--init", "first", "--steps", 1).err
 
 
+@pytest.mark.parametrize(("method", "chosen"), [("l2", "dqn"), ("ewc", "ppo"), ("mas", "ppo"), ("clonex", "ppo")])
+def test_the_choice_suits_the_method_of_a_sequence(command, method, chosen):
+    flags = "--method", method, "--steps", 40, "--final-episodes", 1, "--eval-period", 40
+    assert f"auto chose {chosen}" in command("sequence", "auto", WALK, WALK, *flags).err
+
+
 def test_a_policy_with_memory_gets_batches_of_whole_sequences():
     rl.save(toys.make_agent("ppo", Walk, memory="gru", batch_size=16), "first")
     args = argparse.Namespace(config=None, env=WALK, env_arg=[], steps=100_000, rest=["--init", "first"])
