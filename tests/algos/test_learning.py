@@ -22,7 +22,7 @@ QUICK = {
     "sac": {**STEADY, "temperature": 0.1},
     "tqc": {**STEADY, "temperature": 0.1, "quantiles": 5, "dropped_quantiles": 1},
     "crossq": {**STEADY, "temperature": 0.1, "policy_delay": 1},
-    "flashsac": {"lr": LinearSchedule(1e-2, 0, 2500), "hidden": (32,), "policy_delay": 1},
+    "flashsac": {"lr": LinearSchedule(2e-2, 0, 2500), "hidden": (32,), "policy_delay": 1, "gradient_steps": 2},
     "dqn": {"lr": 1e-2, "epsilon": 0.3},
     "discrete-sac": {"lr": 1e-2},
 }
