@@ -12,6 +12,9 @@ demo: $(VENV)/.core
 	while [ -e $$out ]; do number=$$((number + 1)); out=runs/demo-$$number; done; \
 	$(BIN)/rl train ppo CartPole-v1 --out $$out && $(BIN)/rl record $$out $$out/cartpole.mp4
 
+# Containers often turn the bytecode cache off, and then every process that a test starts would compile rl/ again.
+unexport PYTHONDONTWRITEBYTECODE
+
 test: $(VENV)/.dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .

@@ -1,3 +1,4 @@
+import gc
 import os
 
 import torch
@@ -6,6 +7,8 @@ from hypothesis import HealthCheck, settings
 # Small networks are fastest on one thread, and tests run side by side. Child processes inherit it.
 os.environ["OMP_NUM_THREADS"] = "1"
 torch.set_num_threads(1)
+# At Python's own threshold, a tenth of the tests' time goes to collections that walk all of torch's objects.
+gc.set_threshold(50_000)
 
 settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=[HealthCheck.too_slow]
