@@ -20,7 +20,7 @@ test: $(VENV)/.dev
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
-	$(BIN)/pytest -q -ra --numprocesses 3 --dist worksteal
+	$(BIN)/pytest -q -ra --numprocesses 4 --dist worksteal
 
 # Builds the site, with a reference from the docstrings. Open build/site/docs/index.html.
 docs: $(VENV)/.core
